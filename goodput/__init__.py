@@ -1,0 +1,1 @@
+"""Keep a training job making progress through failures, and account for every second."""

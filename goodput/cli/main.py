@@ -1,0 +1,48 @@
+"""Pick the command, run it, and turn errors into one line and an exit code."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from goodput.console import say
+from goodput.errors import GoodputError
+
+# Each is a module here with `main(argv) -> int`, imported only when chosen, so that help stays instant.
+COMMANDS = {
+    "run": "launch a job, in place of torchrun",
+    "demo": "train a small model, break it, recover, and print the report",
+    "report": "show where a run's time went, and its incidents",
+    "checkpoint": "list, verify or export stored checkpoints",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(words[:1]).command
+    try:
+        code: int = importlib.import_module(f"goodput.cli.{command}").main(words[1:])
+        sys.stdout.flush()
+    except GoodputError as error:
+        say(str(error))
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # `goodput report | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="goodput",
+        description="Keep a training job making progress through failures, and account for every second.",
+        epilog="Exit codes: 0 done, 1 the job or check failed, 2 bad usage, 75 stopped with state saved.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

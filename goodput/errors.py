@@ -1,0 +1,28 @@
+"""Errors that a user can act on, and the exit codes of the commands.
+
+A command shows these as one line with no traceback, so each message names the cause and the remedy.
+"""
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the state is saved, and the same command resumes
+
+
+class GoodputError(Exception):
+    """The job, or the check that was asked for, cannot go on."""
+
+    exit_code = EXIT_FAILED
+
+
+class UsageError(GoodputError):
+    """A flag, a setting or an input file is wrong."""
+
+    exit_code = EXIT_USAGE
+
+
+class StateError(GoodputError):
+    """Attached state cannot be saved, or does not match what is stored."""
+
+
+class DamagedError(GoodputError):
+    """A checkpoint or snapshot is not as it was written."""

@@ -1,0 +1,6 @@
+"""Where a run's time went: events -> books -> summary.
+
+`events` is the stored format and `files` reads and appends it. `books` folds events, one at a time, into
+seconds by category, and `summary` is the report. The report and the live metrics both come from that fold,
+so they cannot disagree.
+"""

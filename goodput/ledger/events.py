@@ -1,0 +1,129 @@
+"""The ledger's stored format: one JSON object a line, with `event` naming its kind.
+
+Stored ledgers must open in every later release. A field or a kind may be added, the field with a default;
+none may be renamed or change its meaning. `time` is Unix seconds on the clock of the agent that led.
+"""
+
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+
+Status = Literal["running", "succeeded", "failed", "stopped"]
+IncidentKind = Literal[
+    "crash", "hang", "desync", "node_lost", "gpu_fault", "straggler", "corruption", "preemption", "drain"
+]
+Action = Literal["restart", "replace_node", "resize", "requeue", "stop", "none"]
+
+
+class _Event(msgspec.Struct, tag_field="event", frozen=True, kw_only=True, omit_defaults=True):
+    time: float
+
+
+class Launched(_Event, tag="launched", frozen=True, kw_only=True):
+    """An agent began to lead. The first line of every ledger file."""
+
+    format: int
+    epoch: int
+    node: str
+    command: list[str] = []
+    resume_from: str | None = None
+
+
+class Waiting(_Event, tag="waiting", frozen=True, kw_only=True):
+    """The job has too few nodes to start."""
+
+
+class AttemptStarted(_Event, tag="attempt_started", frozen=True, kw_only=True):
+    attempt: int
+    nodes: list[str]
+    world_size: int
+    warm: bool = False
+    observed: bool = True
+    """False for a program that cannot show steps, whose time is then `other` rather than start-up."""
+
+
+class Resumed(_Event, tag="resumed", frozen=True, kw_only=True):
+    """The workers know which step comes next. Steps from there on that were done before are lost."""
+
+    step: int | None
+    """None if the script resumes by itself and its optimizer has no step counter."""
+    source: Literal["memory", "storage", "script", "none"]
+    seconds: float = 0.0
+    """How long the restore took, up to `time`."""
+
+
+class Worked(_Event, tag="worked", frozen=True, kw_only=True):
+    """Consecutive steps of about equal length that ended at `time`; or, with no steps, a phase or stall."""
+
+    steps: int
+    seconds: float
+    data: float = 0.0
+    checkpoint: float = 0.0
+    straggler: float = 0.0
+    phases: dict[str, float] = {}
+    tokens: float | None = None
+    loss: float | None = None
+    """The last one recorded, if it is finite."""
+
+
+class Snapshotted(_Event, tag="snapshotted", frozen=True, kw_only=True):
+    """The newest snapshot that is complete on all ranks. Written with the steps, not for every snapshot."""
+
+    step: int
+
+
+class Checkpointed(_Event, tag="checkpointed", frozen=True, kw_only=True):
+    step: int
+    seconds: float
+    size: int
+
+
+class CheckpointFailed(_Event, tag="checkpoint_failed", frozen=True, kw_only=True):
+    step: int
+    reason: str
+
+
+class Incident(_Event, tag="incident", frozen=True, kw_only=True):
+    """Something went wrong, or the job was asked to stop, and this is what was decided."""
+
+    kind: IncidentKind
+    cause: str
+    action: Action
+    undetected: float = 0.0
+    """How long before `time` the fault began."""
+    planned: bool = False
+    step: int | None = None
+    role: str = "default"
+    ranks: list[int] = []
+    nodes: list[str] = []
+    evidence: list[str] = []
+
+
+class Saving(_Event, tag="saving", frozen=True, kw_only=True):
+    """The workers have gone, and the job holds its nodes only to write a checkpoint."""
+
+
+class Alive(_Event, tag="alive", frozen=True, kw_only=True):
+    """Nothing else has happened for a while. Bounds the time that a killed leader leaves unrecorded."""
+
+
+class Ended(_Event, tag="ended", frozen=True, kw_only=True):
+    status: Status
+
+
+Event = (
+    Launched
+    | Waiting
+    | AttemptStarted
+    | Resumed
+    | Worked
+    | Snapshotted
+    | Checkpointed
+    | CheckpointFailed
+    | Incident
+    | Saving
+    | Alive
+    | Ended
+)

@@ -1,0 +1,1 @@
+"""Evidence about a job, and what it means: failure causes, hangs and stragglers."""
