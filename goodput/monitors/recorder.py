@@ -12,6 +12,7 @@ from goodput.monitors.plain_pickle import load_plain
 from goodput.units import format_size
 
 MAX_BYTES = 64 << 20  # torch's default of 2,000 entries takes about 1 MiB
+DEFAULT_GROUP = "0"
 BATCH = "coalesced"
 """The operation of an entry that stands for several."""
 
@@ -22,6 +23,8 @@ _OPERATIONS = {
     "allreducebarrier": "barrier",
     "allgather": "all_gather",
     "allgatherbase": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "alltoall": "all_to_all",
     "reducescatterbase": "reduce_scatter",
     "alltoallv": "all_to_all",
     "alltoallbase": "all_to_all",
@@ -85,6 +88,11 @@ class _RawEntry(msgspec.Struct):
     input_dtypes: Any = None
 
 
+class _RawTensor(msgspec.Struct, array_like=True):
+    sizes: _Sizes
+    dtype: _Name
+
+
 class _RawGroup(msgspec.Struct):
     ranks: str = "[]"
 
@@ -106,12 +114,17 @@ def parse_dump(data: bytes) -> Dump:
             raw = msgspec.convert(load_plain(data), _RawDump)
         else:
             raw = msgspec.json.decode(data, type=_RawDump)
+        raw.pg_config.pop("", None)  # gloo files every group under no name
         groups = {name: runs for name, group in raw.pg_config.items() if (runs := _runs(group.ranks))}
         entries = _entries(raw.entries)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise DumpError(f"not a whole flight-recorder dump: {error}") from None
     whole = bool(raw.entries) and (raw.entries[0].record_id == 0 or any(e.retired for e in raw.entries))
     return Dump(entries, groups, active_only=bool(groups) and not whole)
+
+
+def operation_name(spelling: str) -> str:
+    return _OPERATIONS.get(spelling.replace("_", ""), spelling.strip("_"))
 
 
 def members(runs: Runs) -> list[int]:
@@ -148,9 +161,7 @@ def _entries(raws: list[_RawEntry]) -> list[Entry]:
         # A process gives each group that it makes a new id.
         ids = generations.setdefault((backend, group), {})
         generation = ids.setdefault(raw.pg_id, len(ids))
-        sizes = _only(raw.input_sizes, _Sizes)
-        numel = None if sizes is None else math.prod(sizes)
-        dtype = _only(raw.input_dtypes, _Name)
+        numel, dtype = _input(raw)
         seq = raw.p2p_seq_id if p2p else raw.collective_seq_id
         entries.append(
             Entry(group, seq, op, done, raw.time_created_ns, numel, dtype, backend, p2p, peer, generation)
@@ -166,8 +177,12 @@ def _batch_key(raw: _RawEntry) -> tuple[int, int, int]:
     return raw.pg_id, raw.collective_seq_id, raw.p2p_seq_id
 
 
-def _only(values: Any, kind: Any) -> Any:
-    return msgspec.convert(values[0], kind) if isinstance(values, list) and len(values) == 1 else None
+def _input(raw: _RawEntry) -> tuple[int | None, str | None]:
+    match raw.input_sizes, raw.input_dtypes:
+        case [sizes], [dtype]:
+            tensor = msgspec.convert((sizes, dtype), _RawTensor)
+            return math.prod(tensor.sizes), tensor.dtype
+    return None, None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -176,4 +191,4 @@ def _operation(profiling_name: str) -> tuple[str, str, int | None]:
     match = _NAME.match(profiling_name)
     assert match  # every part is optional
     backend, op, peer = match.groups("")
-    return backend, _OPERATIONS.get(op.replace("_", ""), op.strip("_")), int(peer) if peer else None
+    return backend, operation_name(op), int(peer) if peer else None

@@ -128,7 +128,7 @@
   kind: preemption
   remedy: requeue
   text: " CANCELLED AT "
-  regex: 'CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL)'
+  regex: 'JOB \S+ ON \S+ CANCELLED AT \S+ \*\*\*|DUE to SIGNAL'
 
 # What the other ranks print when one fails.
 - cause: collective_timeout
@@ -182,5 +182,11 @@
     - we are taking the entire process down
     - watchdog thread terminated with exception
     - NCCL communicator was aborted
+- {cause: collective_failed, role: symptom, text: ["DistBackendError:", "DistStoreError:"]}
 - {cause: terminated, role: symptom, text: [death signal, "SignalException: Process"]}
 - {cause: worker_failed, role: symptom, text: ["ChildFailedError:", DUE TO TASK FAILURE, Job step aborted]}
+- cause: cancelled  # srun cancels its own step when a task fails
+  role: symptom
+  kind: preemption
+  remedy: requeue
+  text: " CANCELLED AT "

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from goodput.monitors.recorder import Dump, Entry, Runs, members
-
-DEFAULT_GROUP = "0"
+from goodput.monitors.recorder import DEFAULT_GROUP, Dump, Entry, Runs, members
 
 _Channel = tuple[str, str]
 """A backend and a group's name: what one series of sequence numbers belongs to."""
@@ -43,6 +41,16 @@ class Position:
         }
         self.transfers = {(e.group, e.op, e.peer): e for e in reversed(pending) if e.peer is not None}
         self.idle = not self.heads and not self.transfers
+        self._oldest = pending[0] if pending else None
+
+    def waits_first_in(self, entry: Entry) -> bool:
+        """Whether this is the rank's oldest open operation; later ones may only be queued behind it."""
+        oldest = self._oldest
+        return oldest is not None and (oldest.group, oldest.seq, oldest.p2p) == (
+            entry.group,
+            entry.seq,
+            entry.p2p,
+        )
 
     def find(self, wanted: Entry) -> Entry | None:
         """This rank's collective with the same group and number."""

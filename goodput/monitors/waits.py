@@ -84,10 +84,8 @@ def _absent(graph: WaitGraph) -> WaitAnalysis | None:
     # What a stalled rank has queued behind its stall says nothing about its peers.
     waits = [wait for wait in graph.waits if not stalled.issuperset(wait.waiters)]
     idle = {rank for wait in waits for rank in wait.absent if graph.positions[rank].idle}
-    # A dump can be lost by chance, so its lack counts only where nothing else explains a wait.
-    explained = stalled.union(*(wait.waiters for wait in waits if wait.absent))
-    silent = {rank for wait in waits if not explained.issuperset(wait.waiters) for rank in wait.missing}
-    culprits = stalled | idle | silent
+    culprits = stalled | idle | _silent(graph, waits)
+    culprits = culprits or {rank for wait in waits if not wait.absent for rank in wait.missing}
     if not culprits:
         return None
     direct = [wait for wait in waits if not culprits.isdisjoint(wait.absent + wait.missing)]
@@ -103,6 +101,17 @@ def _absent(graph: WaitGraph) -> WaitAnalysis | None:
     if behind:
         evidence.append(f"{_ranks_wait(len(behind))} in other operations")
     return WaitAnalysis("absent", sorted(culprits), evidence=evidence)
+
+
+def _silent(graph: WaitGraph, waits: list[Wait]) -> set[int]:
+    """Ranks without a dump, where nothing else explains a wait. A healthy rank's dump can be lost too."""
+    explained = {rank for wait in waits if wait.absent for rank in wait.waiters}
+    return {
+        rank
+        for wait in waits
+        if any(w not in explained and graph.positions[w].waits_first_in(wait.entry) for w in wait.waiters)
+        for rank in wait.missing
+    }
 
 
 def _is_stall(wait: Wait) -> bool:
@@ -140,7 +149,7 @@ def _cycle(graph: WaitGraph) -> WaitAnalysis | None:
 
 
 def _without_ends(edges: Mapping[Wait, set[Wait]]) -> dict[Wait, set[Wait]]:
-    """The reverse of the graph, less every node that no cycle leads to. Applied twice, it leaves the cycles."""
+    """The graph reversed, less the nodes that no cycle leads to. Applied twice, it leaves the cycles."""
     sources = Counter(target for targets in edges.values() for target in targets)
     ends = [node for node in edges if not sources[node]]
     while ends:
