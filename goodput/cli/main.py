@@ -15,6 +15,7 @@ COMMANDS = {
     "run": "launch a job, in place of torchrun",
     "demo": "train a small model, break it, recover, and print the report",
     "report": "show where a run's time went, and its incidents",
+    "diagnose": "name the cause and the culprit from any job's logs or dumps",
     "checkpoint": "list, verify or export stored checkpoints",
 }
 
