@@ -1,7 +1,5 @@
 """`python -m goodput` is the `goodput` command."""
 
-import sys
+from goodput.cli.main import run
 
-from goodput.cli.main import main
-
-sys.exit(main())
+run()

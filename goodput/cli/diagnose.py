@@ -1,14 +1,13 @@
 """`goodput diagnose`: the cause and the culprit, from the logs or dumps of any job."""
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from tqdm import tqdm
 
+from goodput.cli.output import add_format_flag, as_json
 from goodput.console import plural, printable, say
 from goodput.errors import UsageError
 from goodput.ledger.events import Action
@@ -41,9 +40,7 @@ def main(argv: Sequence[str]) -> int:
     dump_sets = files.dump_sets()
     if not files.logs and not dump_sets:
         where = ", ".join(map(str, args.paths[:_SHOWN]))
-        raise UsageError(
-            files.problems[0] if files.problems else f"no logs or flight-recorder dumps in {where}"
-        )
+        raise UsageError(files.problems[0] if files.problems else f"no logs or flight-recorder dumps in {where}")
     for problem in files.problems[:_SHOWN]:
         say(problem)
     if hidden := files.problems[_SHOWN:]:
@@ -51,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
 
     incidents = diagnose(scan, dump_sets, signatures.precedence)
     if args.format == "json":
-        print(json.dumps(msgspec.to_builtins({"incidents": incidents}), indent=2))
+        print(as_json({"incidents": incidents}))
     elif incidents:
         text = "\n\n".join(map(_render, incidents))
         print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
@@ -85,6 +82,6 @@ def _parser() -> argparse.ArgumentParser:
         help="one job's Slurm or torchrun logs, error.json files, dmesg output, flight-recorder dumps, "
         "or folders of them; gzipped or not",
     )
-    parser.add_argument("--format", choices=["text", "json"], default="text")
+    add_format_flag(parser)
     parser.add_argument("--signatures", metavar="FILE", type=Path, help="YAML that adds to the known causes")
     return parser

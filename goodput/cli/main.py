@@ -1,11 +1,13 @@
 """Pick the command, run it, and turn errors into one line and an exit code."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from goodput.console import say
 from goodput.errors import GoodputError
@@ -18,6 +20,18 @@ COMMANDS = {
     "diagnose": "name the cause and the culprit from any job's logs or dumps",
     "checkpoint": "list, verify or export stored checkpoints",
 }
+
+
+def run() -> NoReturn:
+    """The command's entry point.
+
+    It skips the interpreter's shutdown, which with torch loaded takes longer than a restart, and which aborts
+    if a thread is still waiting on a store. Commands close what they write.
+    """
+    code = main()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

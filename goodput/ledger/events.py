@@ -29,6 +29,8 @@ class Launched(_Event, tag="launched", frozen=True, kw_only=True):
     node: str
     command: list[str] = []
     resume_from: str | None = None
+    takeover: bool = False
+    """The job was running, and this agent took the place of its leader."""
 
 
 class Waiting(_Event, tag="waiting", frozen=True, kw_only=True):
@@ -52,6 +54,8 @@ class Resumed(_Event, tag="resumed", frozen=True, kw_only=True):
     source: Literal["memory", "storage", "script", "none"]
     seconds: float = 0.0
     """How long the restore took, up to `time`."""
+    counter_offset: int = 0
+    """Steps in the optimizer's counter that are not the script's: DCP takes one to create the state."""
 
 
 class Worked(_Event, tag="worked", frozen=True, kw_only=True):

@@ -1,0 +1,14 @@
+"""What every command that reports has in common."""
+
+import argparse
+import json
+
+import msgspec
+
+
+def add_format_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["text", "json"], default="text", type=str.lower)
+
+
+def as_json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value), indent=2)  # ASCII, so that any locale can print it

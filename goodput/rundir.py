@@ -1,0 +1,194 @@
+"""The run directory: where things are in it, and who leads the run.
+
+run.json            the run's id
+secret              what agents prove to each other that they know
+epochs/<N>          made exclusively by the agent that leads, and locked for as long as it does
+ledger/             one file for each epoch
+logs/               the workers' stderr
+checkpoints/        unless --checkpoint-dir puts them elsewhere
+snapshots/          only what did not fit in memory
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import struct
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from goodput.console import say
+from goodput.errors import UsageError
+from goodput.ledger.books import Books
+from goodput.ledger.files import read_events
+
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+def try_lock(fd: int) -> bool:
+    """Lock a file until the descriptor closes. On a file system without locks, this always succeeds."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)
+    return True
+
+
+class _Identity(msgspec.Struct):
+    id: str
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """What an epoch file says about the agent that made it."""
+
+    node: str
+    pid: int
+    host: str = ""
+    port: int = 0
+    """Of its store; 0 if it leads a job that no other agent can join."""
+
+
+@dataclass(frozen=True)
+class Leadership:
+    """An epoch that this process has taken."""
+
+    epoch: int
+    _lock: int
+
+    def give_up(self) -> None:
+        # Unlocked outright, because a forked child shares the descriptor and would keep the lock.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self._lock, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+        os.close(self._lock)
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots"
+
+    def create(self) -> str:
+        """Make the run unless it exists, and return its id. Any number of agents may race to."""
+        with self._writing():
+            for folder in (self.ledger, self.path / "epochs"):
+                folder.mkdir(parents=True, exist_ok=True)
+            for name, content, mode in (
+                ("secret", secrets.token_hex().encode(), 0o600),
+                ("run.json", msgspec.json.encode(_Identity(uuid.uuid4().hex)), 0o666),
+            ):
+                with contextlib.suppress(FileExistsError):
+                    os.close(self._publish(self.path / name, content, mode))
+        if (run_id := self.run_id()) is None:
+            raise UsageError(f"{self.path / 'run.json'} is not goodput's; choose another --run-dir")
+        return run_id
+
+    def run_id(self) -> str | None:
+        """Tells this run from an earlier one at the same path. None if there is no run here."""
+        try:
+            return msgspec.json.decode((self.path / "run.json").read_bytes(), type=_Identity).id
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+
+    def secret(self) -> bytes:
+        try:
+            return (self.path / "secret").read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename} ({error.strerror}); is this your run?") from error
+
+    def newest_epoch(self) -> int:
+        return max((int(path.name) for path in self.path.glob("epochs/*") if path.name.isdecimal()), default=0)
+
+    def epoch_file(self, epoch: int) -> Path:
+        return self.path / "epochs" / f"{epoch:06d}"
+
+    def holder(self, epoch: int) -> Holder:
+        return msgspec.json.decode(self.epoch_file(epoch).read_bytes(), type=Holder)
+
+    def is_held(self, epoch: int) -> bool:
+        with contextlib.suppress(OSError), self.epoch_file(epoch).open("rb") as file:
+            return bool(_FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK)
+        return False
+
+    def take_epoch(self, epoch: int, holder: Holder) -> Leadership | None:
+        """None if another agent took it first."""
+        with self._writing(), contextlib.suppress(FileExistsError):
+            return Leadership(epoch, self._publish(self.epoch_file(epoch), msgspec.json.encode(holder), 0o666))
+        return None
+
+    def lead_alone(self, node: str) -> Leadership:
+        """Take the next epoch for a job that has no other agents."""
+        newest = self.newest_epoch()
+        if not self.is_held(newest) and (taken := self.take_epoch(newest + 1, Holder(node, os.getpid()))):
+            return taken
+        raise self.in_use()
+
+    def in_use(self) -> UsageError:
+        holder = self.holder(self.newest_epoch())
+        return UsageError(
+            f"the run directory {self.path} is in use by a live run (pid {holder.pid} on {holder.node}); "
+            "stop that run, or choose another --run-dir"
+        )
+
+    def read_books(self) -> Books:
+        books = Books()
+        try:
+            for event in read_events(self.ledger, on_damage=say):
+                books.apply(event)
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename} ({error.strerror})") from error
+        return books
+
+    def books_for_report(self) -> Books:
+        if not any(self.ledger.glob("*.jsonl")):
+            raise UsageError(f"{self.path} is not a run directory: it has no ledger")
+        live = self.is_held(self.newest_epoch())  # asked first, so that a run that ends now is not misjudged
+        books = self.read_books()
+        if books.status == "running" and not live:
+            books.status = "failed"  # its leader was killed before it could say so
+        return books
+
+    @staticmethod
+    def _publish(path: Path, content: bytes, mode: int) -> int:
+        """Create a file that is whole and locked from the moment that it has its name."""
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            try_lock(fd)
+            os.write(fd, content)
+            os.fsync(fd)
+            os.link(draft, path)  # exclusive on NFS too
+        except OSError:
+            os.close(fd)
+            raise
+        finally:
+            draft.unlink()
+        return fd
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to the run directory {self.path} ({error.strerror}); choose another --run-dir"
+            ) from error

@@ -1,0 +1,201 @@
+"""goodput's own settings. Each is a flag, a `GOODPUT_*` variable and a key of the `--config` file.
+
+Values from all three are text and go through the same parser, so YAML's own ideas of type (`no` is false,
+`010` is eight) never apply.
+"""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from goodput.errors import UsageError
+from goodput.units import parse_duration, parse_size
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def _whole(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,10}", text) or not lowest <= int(text) <= highest:
+            bounds = f"{lowest} or more" if highest == 2**31 else f"from {lowest} to {highest}"
+            raise ValueError(f"expected a whole number, {bounds}")
+        return int(text)
+
+    return parse
+
+
+def _positive_duration(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise ValueError("expected a duration above zero")
+    return seconds
+
+
+def _cadence(text: str) -> int | None:
+    if text.lower() == "auto":
+        return None
+    try:
+        return _whole(1)(text)
+    except ValueError:
+        raise ValueError("expected auto, or a number of steps") from None
+
+
+def _restart(text: str) -> str:
+    if text.lower() not in ("warm", "cold"):
+        raise ValueError("expected warm or cold")
+    return text.lower()
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - Path.expanduser raises for `~nobody`
+
+
+def _name(text: str) -> str:
+    if not text.isprintable() or len(text) > 253:
+        raise ValueError("expected a printable name of at most 253 characters")
+    return text
+
+
+def _setting(parse: Callable[[str], Any], metavar: str, summary: str, default: str | None = None) -> Any:
+    value = None if default is None else parse(default)
+    summary += "" if default is None else f" (default: {default})"
+    return dataclasses.field(default=value, metadata={"parse": parse, "metavar": metavar, "help": summary})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run_dir: Path | None = _setting(
+        _path,
+        "DIR",
+        "ledger, logs and checkpoints, shared by all nodes; the same DIR resumes the run "
+        "(default: new, under ./goodput-runs/; one for each Slurm job id or --rdzv-id)",
+    )
+    checkpoint_dir: Path | None = _setting(_path, "DIR", "durable checkpoints (default: RUN_DIR/checkpoints)")
+    snapshot_dir: Path | None = _setting(_path, "DIR", "this node's memory tier (default: private, under /dev/shm)")
+    snapshot_every: int | None = _setting(
+        _cadence, "auto|STEPS", "cadence of snapshots; auto is as often as 1% of the time allows", "auto"
+    )
+    snapshot_memory: int | None = _setting(
+        parse_size,
+        "SIZE",
+        "cap on this node's memory tier; what does not fit goes to disk "
+        "(default: half of the node's or cgroup's memory)",
+    )
+    checkpoint_every: float = _setting(parse_duration, "DURATION", "cadence of checkpoints", "10m")
+    keep: int = _setting(_whole(1), "N", "how many of the newest checkpoints to keep", "3")
+    keep_every: float = _setting(
+        _positive_duration, "DURATION", "also keep for good one checkpoint in each DURATION", "6h"
+    )
+    resume_from: Path | None = _setting(
+        _path, "PATH", "start from this checkpoint or DCP folder: once, not at each restart"
+    )
+    max_restarts: int | None = _setting(
+        _whole(0),
+        "N",
+        "one budget for the whole job; planned stops spend none "
+        "(default: stop after 3 restarts in a row that reach no new highest step)",
+    )
+    hang_timeout: float | None = _setting(
+        _positive_duration,
+        "DURATION",
+        "how long ranks may sit idle with no progress (default: learned, at least 30s)",
+    )
+    hang_ceiling: float = _setting(_positive_duration, "DURATION", "the same for ranks that look busy", "30m")
+    startup_timeout: float = _setting(_positive_duration, "DURATION", "the same for the time to the first step", "30m")
+    signatures: Path | None = _setting(_path, "FILE", "your own table of failure causes, in YAML")
+    node_multiple: int = _setting(_whole(1), "K", "with --nnodes MIN:MAX, use a multiple of K nodes", "1")
+    node_name: str | None = _setting(
+        _name,
+        "NAME",
+        "agents with different names are different nodes (default: Slurm's name, else the host's)",
+    )
+    metrics_port: int | None = _setting(
+        _whole(0, 65535), "PORT", "port of the Prometheus endpoint /metrics (default: a free one)"
+    )
+    metrics_host: str | None = _setting(
+        _name, "HOST", "address that it listens on (default: loopback for a one-node job, else all)"
+    )
+    restart: str = _setting(_restart, "warm|cold", "cold starts each worker as torchrun does", "warm")
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return f"GOODPUT_{name.upper()}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """A value as the user typed it, and where, for error messages."""
+
+    text: str
+    place: str
+
+
+def from_environment(environ: Mapping[str, str]) -> dict[str, Given]:
+    variables = {name: variable_of(name) for name in FIELDS}
+    return {name: Given(environ[var], var) for name, var in variables.items() if environ.get(var, "").strip()}
+
+
+def from_file(path: Path, known: Collection[str]) -> dict[str, Given]:
+    """The keys of a YAML file, which may be spelt with `-` or `_` and in any letter case."""
+    given: dict[str, Given] = {}
+    for key, value in _read_mapping(path):
+        place = f"{path}:{key.start_mark.line + 1}"
+        name = str(key.value).strip().lower().lstrip("-").replace("-", "_")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else "goodput run --help lists the settings"
+            raise UsageError(f"{place}: unknown key {str(key.value)[:80]!r}; {hint}")
+        if name in given:
+            raise UsageError(f"{place}: {name} is set a second time; keep one")
+        if not isinstance(value, yaml.ScalarNode):
+            raise UsageError(f"{place}: {name} takes a single value, not a list or a mapping")
+        if not value.tag.endswith(":null"):
+            given[name] = Given(value.value, f"{place}: {name}")
+    return given
+
+
+def _read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise UsageError(f"{path} is over 1 MiB, which is too large for a config file")
+        root = yaml.compose(data, yaml.SafeLoader)
+    except OSError as error:
+        raise UsageError(f"cannot read the config file {path} ({error.strerror})") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}:{line}: not valid YAML ({error.problem})") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid YAML ({str(error).splitlines()[0]})") from error
+    if root is None or root.tag.endswith(":null"):
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path}: expected lines of `key: value`, with a space after the colon")
+    return list(root.value)
+
+
+def resolve(*sources: Mapping[str, Given]) -> Settings:
+    """Settings from sources in falling order of priority."""
+    values = {}
+    for name, field in FIELDS.items():
+        if given := next((source[name] for source in sources if name in source), None):
+            try:
+                if not given.text.strip():
+                    raise ValueError("expected a value")
+                values[name] = field.metadata["parse"](given.text.strip())
+            except ValueError as error:
+                raise UsageError(f"{given.place} is {given.text[:80]!r}: {error}") from error
+    return Settings(**values)
