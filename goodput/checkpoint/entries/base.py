@@ -1,0 +1,52 @@
+"""What every kind of attached value provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from goodput.checkpoint.codec import Encoder
+from goodput.checkpoint.restoring import Restoring
+from goodput.checkpoint.spread import Spread, World, is_dtensor, spread_of
+
+Scope = Literal["replicated", "per_rank"]
+
+
+class Marked(NamedTuple):
+    """A value whose scope the script has stated outright."""
+
+    value: Any
+    scope: Scope
+
+
+class Entry(ABC):
+    """One name of the dict given to `attach`. Every key that it stores starts with that name."""
+
+    def __init__(self, name: str, world: World, scope: Scope | None) -> None:
+        self.name = name
+        self.world = world
+        self.scope = scope
+        self.outranked: set[str] = set()  # keys whose global tensor a group of lower ranks stores
+
+    @abstractmethod
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        """Add the live tensors, uncopied, to `encoder.tensors`, and the encoded rest to `values[name]`."""
+
+    @abstractmethod
+    def restore(self, restoring: Restoring) -> None: ...
+
+    def spread(self, key: str, tensor: Tensor) -> Spread | None:
+        """Who else holds a collected tensor; None if it is to be stored for this rank alone."""
+        if self.scope == "per_rank" or key in self.outranked:
+            return None
+        if is_dtensor(tensor):
+            return spread_of(tensor)
+        return self.world.everyone if self.scope == "replicated" else self.plain_spread(key, tensor)
+
+    def plain_spread(self, key: str, tensor: Tensor) -> Spread | None:
+        """`spread`, for an ordinary tensor that the script has said nothing about."""
+        return None
+
+    def changes_only_in_step(self, key: str, tensor: Tensor) -> bool:
+        """Whether `overlap=True` covers a collected tensor."""
+        return False

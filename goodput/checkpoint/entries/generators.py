@@ -1,0 +1,104 @@
+"""Random number generators: the process's own, which are always saved, and attached ones."""
+
+import base64
+import hashlib
+import importlib
+import random
+import sys
+from array import array
+from typing import Any
+
+import msgspec
+import torch
+
+from goodput.checkpoint.codec import Encoder
+from goodput.checkpoint.entries.base import Entry
+from goodput.checkpoint.entries.objects import ValueEntry
+from goodput.checkpoint.restoring import Restoring
+from goodput.checkpoint.spread import World
+
+
+def _new_seed(restoring: Restoring, key: str) -> int:
+    """A seed for a job of another size: one for all ranks if they shared a stream, else one for each."""
+    stored = restoring.stored
+    shared = stored.shelf.world_size > 1 and not stored.value_differs(key)
+    material = msgspec.json.encode([stored.value(key), stored.shelf.step, None if shared else stored.world.rank])
+    return int.from_bytes(hashlib.sha256(material).digest()[:4], "little")
+
+
+def _pack(state: torch.Tensor) -> bytes:
+    buffer = bytearray(state.numel())
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(state)
+    return bytes(buffer)  # JSON carries it as base64
+
+
+def _unpack(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8).clone()
+
+
+class GeneratorEntry(ValueEntry):
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        values[self.name] = _pack(self.value.get_state())
+
+    def restore(self, restoring: Restoring) -> None:
+        stored = restoring.stored
+        if not isinstance(stored.value(self.name), str):  # a DCP folder holds the state as a tensor
+            self.value.set_state(restoring.value(self.name, any_copy=True))
+        elif stored.resized and self.scope != "replicated":
+            self.value.manual_seed(_new_seed(restoring, self.name))
+        else:
+            self.value.set_state(_unpack(stored.value(self.name)))
+
+
+class ProcessGenerators(Entry):
+    """Python's, NumPy's, torch's and the current CUDA device's."""
+
+    NAME = "goodput"
+
+    def __init__(self, world: World) -> None:
+        super().__init__(self.NAME, world, "per_rank")
+        self._restored: dict[str, Any] = {}
+
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        version, words, gauss = random.getstate()
+        values["goodput.python"] = [version, array("I", words).tobytes(), gauss]
+        values["goodput.torch"] = _pack(torch.get_rng_state())
+        if numpy_random := sys.modules.get("numpy.random"):
+            values["goodput.numpy"] = _numpy_state(numpy_random.get_state(legacy=False))
+        if torch.cuda.is_initialized():
+            values["goodput.cuda"] = _pack(torch.cuda.get_rng_state())
+
+    def restore(self, restoring: Restoring) -> None:
+        stored = restoring.stored
+        for key in stored.value_keys():
+            if key.startswith("goodput."):
+                self._restored[key] = _new_seed(restoring, key) if stored.resized else stored.value(key)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Put the generators where the restore put them."""
+        for key, state in self._restored.items():
+            match key, state:
+                case "goodput.python", int(seed):
+                    random.seed(seed)
+                case "goodput.python", [version, words, gauss]:
+                    random.setstate((version, tuple(array("I", base64.b64decode(words))), gauss))
+                case "goodput.torch", int(seed):
+                    torch.default_generator.manual_seed(seed)
+                case "goodput.torch", text:
+                    torch.set_rng_state(_unpack(text))
+                case "goodput.numpy", int(seed):
+                    importlib.import_module("numpy.random").seed(seed)
+                case "goodput.numpy", saved:
+                    importlib.import_module("numpy.random").set_state(saved)
+                case "goodput.cuda", int(seed):
+                    torch.cuda.manual_seed(seed)
+                case "goodput.cuda", text:
+                    torch.cuda.set_rng_state(_unpack(text))
+
+
+def _numpy_state(state: Any) -> Any:
+    """With lists for arrays, which `set_state` takes as they are."""
+    if isinstance(state, dict):
+        return {name: _numpy_state(item) for name, item in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state

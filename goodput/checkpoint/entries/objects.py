@@ -1,0 +1,89 @@
+"""Tensors, dicts, and anything else with a `state_dict`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from goodput import torch_private
+from goodput.checkpoint.codec import Encoder, tensor_marks
+from goodput.checkpoint.entries.base import Entry, Scope
+from goodput.checkpoint.restoring import Restoring, mismatch
+from goodput.checkpoint.spread import World
+from goodput.errors import StateError
+
+
+class ValueEntry(Entry):
+    def __init__(self, name: str, world: World, scope: Scope | None, value: Any) -> None:
+        super().__init__(name, world, scope)
+        self.value = value
+
+    def _stored(self, restoring: Restoring, like: Any) -> Any:
+        return restoring.value(self.name, like, any_copy=self.scope == "replicated")
+
+
+class DictEntry(ValueEntry):
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        values[self.name] = encoder.encode(self.value, self.name)
+
+    def restore(self, restoring: Restoring) -> None:
+        restored = self._stored(restoring, self.value)
+        if not isinstance(restored, dict):
+            restoring.mismatches.append(f"{self.name}: attached as a dict, but is a {type(restored).__name__}")
+        elif restored is not self.value:  # from on_resize
+            self.value.clear()
+            self.value.update(restored)
+
+
+class TensorEntry(ValueEntry):
+    def __init__(self, name: str, world: World, scope: Scope | None, value: Tensor) -> None:
+        super().__init__(name, world, scope, value)
+        self._as_attached = f"{value.dtype}{list(value.shape)}"
+
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        values[self.name] = encoder.encode(self.value, self.name)
+        values[f"{self.name}:attached"] = self._as_attached
+
+    def restore(self, restoring: Restoring) -> None:
+        restored = self._stored(restoring, self.value)
+        if restored is self.value:
+            return
+        if not isinstance(restored, Tensor):
+            restoring.mismatches.append(f"{self.name}: attached as a tensor, but is a {type(restored).__name__}")
+        elif restored.shape == self.value.shape:
+            self.value.copy_(restored)
+        elif restoring.stored.get(f"{self.name}:attached") == self._as_attached:  # it grew during the run
+            self.value.data = restored.to(self.value.device)
+        else:
+            restoring.mismatches.append(mismatch(self.name, restoring.stored.find(self.name) or [], self.value))
+
+    def changes_only_in_step(self, key: str, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter)
+
+
+class StatefulEntry(ValueEntry):
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        values[self.name] = encoder.encode(self.value.state_dict(), self.name)
+
+    def restore(self, restoring: Restoring) -> None:
+        # Only the live state can say how a DTensor is sharded now.
+        sharded = any(mark.get("distributed") for mark in tensor_marks(restoring.stored.value(self.name)))
+        restored = self._stored(restoring, self.value.state_dict() if sharded else None)
+        if not restoring.failed:
+            # Decoding refills dicts in place, and an object may clear its own before it reads the argument.
+            self.value.load_state_dict(dict(restored) if sharded else restored)
+
+
+class LoaderEntry(StatefulEntry):
+    """torchdata's StatefulDataLoader."""
+
+    def __init__(self, name: str, world: World, scope: Scope | None, value: Any) -> None:
+        super().__init__(name, world, scope, value)
+        if torch_private.loader_has_started(value):
+            raise StateError(
+                f"{name} is already being iterated, and that iterator would not resume; "
+                "call goodput.attach before iter(loader)"
+            )
+
+    def restore(self, restoring: Restoring) -> None:
+        super().restore(restoring)
+        torch_private.resume_without_drawing(self.value)

@@ -1,0 +1,198 @@
+"""Optimizers, with their state keyed by parameter name, so that it follows a parameter to any rank."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from goodput import torch_private
+from goodput.checkpoint.codec import Encoder
+from goodput.checkpoint.entries.base import Entry, Scope
+from goodput.checkpoint.restoring import Restoring, fits
+from goodput.checkpoint.shelves import TORCH_DTYPES, Located
+from goodput.checkpoint.spread import Spread, World, is_dtensor
+
+
+class Owned(NamedTuple):
+    """A parameter of an attached module, or an attached tensor."""
+
+    entry: Entry
+    key: str
+    parameter: Tensor
+
+
+class OptimizerEntry(Entry):
+    def __init__(
+        self,
+        name: str,
+        world: World,
+        scope: Scope | None,
+        optimizer: Optimizer,
+        parameters: Callable[[], dict[int, Owned]],
+    ) -> None:
+        super().__init__(name, world, scope)
+        self.optimizer = optimizer
+        # ZeroRedundancyOptimizer's own state_dict gathers to one rank; its inner optimizer has this rank's.
+        self._zero = any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__)
+        self._inner: Optimizer = getattr(optimizer, "optim", optimizer) if self._zero else optimizer
+        self._find_parameters = parameters
+        self._owned: dict[int, Owned] = {}
+        self._names: dict[int, str] = {}
+        self._by_name: dict[str, Tensor] = {}
+        self._name_parameters()
+
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) != self._count:
+            self._name_parameters()
+        packed = self._inner.state_dict()
+        names = self._names_by_index(packed)
+        tensors = encoder.tensors
+        for index, state in packed.pop("state").items():
+            prefix = f"{self.name}.state.{names[index]}"
+            plain = {}
+            for field, value in state.items():
+                if isinstance(value, Tensor) and "." not in field:
+                    tensors[f"{prefix}.{field}"] = value
+                else:
+                    plain[field] = value
+            if plain:
+                values[prefix] = encoder.encode(plain, prefix)
+        groups = self.optimizer.param_groups if self._zero else packed["param_groups"]
+        packed["param_groups"] = [_settings(group) for group in groups]
+        values[self.name] = encoder.encode(packed, self.name)
+        values[f"{self.name}:parameters"] = self._group_names
+
+    def spread(self, key: str, tensor: Tensor) -> Spread | None:
+        parameter = self._by_name.get(key.removeprefix(f"{self.name}.state.").rpartition(".")[0])
+        owned = self._owned.get(id(parameter))
+        if self.scope or parameter is None:
+            return super().spread(key, tensor)
+        if owned is None:
+            return self.world.everyone if self.world.size == 1 else super().spread(key, tensor)
+        if (spread := owned.entry.spread(owned.key, owned.parameter)) is None:
+            return None
+        if is_dtensor(tensor):
+            return super().spread(key, tensor)
+        if self._zero:
+            return Spread((self.world.rank,), spread.group)
+        if is_dtensor(parameter):  # a step counter is the same on every shard; anything larger may not be
+            return Spread(spread.group, spread.group) if tensor.numel() == 1 else None
+        return spread
+
+    def changes_only_in_step(self, key: str, tensor: Tensor) -> bool:
+        return key.startswith(f"{self.name}.state.")
+
+    def restore(self, restoring: Restoring) -> None:
+        any_copy = self.scope == "replicated"
+        saved = restoring.value(self.name, any_copy=any_copy)
+        if not isinstance(saved, dict) or "param_groups" not in saved:
+            restoring.mismatches.append(f"{self.name}: attached as an optimizer, but not stored as one")
+            return
+        self._add_later_groups(restoring, len(saved["param_groups"]))
+        if len(saved["param_groups"]) != len(self.optimizer.param_groups):
+            restoring.mismatches.append(
+                f"{self.name}: stored with {len(saved['param_groups'])} parameter groups, "
+                f"attached with {len(self.optimizer.param_groups)}"
+            )
+            return
+        states = self._read_states(restoring, any_copy)
+        if not restoring.failed:
+            self._load(saved, states)
+
+    def _read_states(self, restoring: Restoring, any_copy: bool) -> dict[Tensor, dict[str, Any]]:
+        stored, prefix = restoring.stored, f"{self.name}.state."
+        fields = defaultdict(list)
+        for key in sorted(stored.tensor_keys()):
+            if key.startswith(prefix):
+                stem, _, field = key.rpartition(".")
+                fields[stem].append(field)
+        plain = stored.value_keys()
+        states = {}
+        for group in self._inner.param_groups:
+            for parameter in group["params"]:
+                stem = prefix + self._names[id(parameter)]
+                state = restoring.value(stem, any_copy=any_copy) if stem in plain else {}
+                live = self._inner.state.get(parameter, {})
+                for field in fields.get(stem, ()):
+                    key = f"{stem}.{field}"
+                    located, target = stored.find(key) or [], live.get(field)
+                    if not (isinstance(target, Tensor) and fits(located, target)):
+                        target = _allocate(located, field, parameter, group)
+                    restoring.tensor(key, located, target, any_copy=any_copy)
+                    state[field] = target
+                if state:
+                    states[parameter] = state
+        return states
+
+    def _load(self, saved: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> None:
+        current = self._inner.state_dict()
+        pairs = list(zip(current["param_groups"], saved["param_groups"], strict=True))
+        saved["param_groups"] = [live | settings for live, settings in pairs]
+        if torch_private.optimizer_loads_plainly(self._inner):
+            # Set directly: load_state_dict casts state to the parameter's dtype, and is quadratic.
+            self._inner.load_state_dict(saved | {"state": {}})
+            self._inner.state.update(states)
+        else:
+            indexed = self._parameters_by_index(current).items()
+            self._inner.load_state_dict(saved | {"state": {i: states[p] for i, p in indexed if p in states}})
+        if self._zero:
+            for group, (_, settings) in zip(self.optimizer.param_groups, pairs, strict=True):
+                group.update(settings)
+
+    def _add_later_groups(self, restoring: Restoring, count: int) -> None:
+        """Repeat the `add_param_group` calls that the script made after it attached."""
+        if count > len(self.optimizer.param_groups):
+            by_key = {owned.key: owned.parameter for owned in self._owned.values()}
+            for keys in (restoring.stored.get(f"{self.name}:parameters") or [])[len(self._group_names) :]:
+                if all(key in by_key for key in keys):
+                    self.optimizer.add_param_group({"params": [by_key[key] for key in keys]})
+            self._name_parameters()
+
+    def _name_parameters(self) -> None:
+        """Name each as in its module. Beyond the first module, the module's own name goes in front."""
+        self._owned = self._find_parameters()
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group]
+        owners = [self._owned.get(id(parameter)) for parameter in parameters]
+        first = next((f"{owned.entry.name}." for owned in owners if owned), "")
+        keys = {id(p): o.key if o else f"#{i}" for i, (p, o) in enumerate(zip(parameters, owners, strict=True))}
+        self._names = {identity: key.removeprefix(first) for identity, key in keys.items()}
+        if len(set(self._names.values())) < len(keys):
+            self._names = keys
+        self._by_name = {self._names[id(parameter)]: parameter for parameter in parameters}
+        self._group_names = [[keys[id(parameter)] for parameter in group] for group in groups]
+        self._count = len(parameters)
+
+    def stored_names(self) -> list[str]:
+        """The parameters' names, in the order in which `state_dict` numbers them."""
+        return list(self._by_name)
+
+    def _parameters_by_index(self, packed: dict[str, Any]) -> dict[int, Tensor]:
+        return {
+            index: parameter
+            for saved, live in zip(packed["param_groups"], self._inner.param_groups, strict=True)
+            for index, parameter in zip(saved["params"], live["params"], strict=True)
+        }
+
+    def _names_by_index(self, packed: dict[str, Any]) -> dict[int, str]:
+        return {index: self._names[id(p)] for index, p in self._parameters_by_index(packed).items()}
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def _allocate(located: Located, field: str, parameter: Tensor, group: dict[str, Any]) -> Tensor:
+    """Room for one piece of state, where the optimizer itself would have put it."""
+    shape, dtype = located[0][1].shape, TORCH_DTYPES[located[0][1].dtype]
+    if field == "step":
+        on_device = group.get("fused") or group.get("capturable")
+        return torch.empty(shape, dtype=dtype, device=parameter.device if on_device else "cpu")
+    if shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    if is_dtensor(parameter) and shape:  # such as Adafactor's row and column statistics
+        return parameter.new_zeros(shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device=parameter.device)

@@ -1,0 +1,112 @@
+"""Where each of a rank's tensors goes in its two files. Worked out once, and again only if the state changes."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from goodput.checkpoint.manifest import DTYPES, Chunk
+from goodput.checkpoint.shelves import TORCH_DTYPES
+from goodput.checkpoint.spread import Ranks, World, local, offsets_of, share_rows
+from goodput.checkpoint.state import Capture
+from goodput.checkpoint.tensorfile import lay_out
+from goodput.errors import StateError
+
+_CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
+
+
+class Piece(NamedTuple):
+    """What this rank copies of one tensor."""
+
+    source: int
+    """Its position among the captured tensors."""
+    rows: range | None
+    """None for all of them."""
+    chunk: Chunk
+    deferrable: bool
+
+
+class FilePlan(NamedTuple):
+    header: bytes
+    size: int
+    pieces: list[Piece]
+
+
+class Layout:
+    def __init__(self, capture: Capture, world: World) -> None:
+        held = [local(tensor) for tensor in capture.tensors.values()]
+        self._outline = _outline(capture, held)
+        own: dict[str, Piece] = {}
+        replicated: dict[Ranks, dict[str, Piece]] = defaultdict(dict)
+        for index, (entry, key, tensor) in enumerate(capture.items()):
+            spread = entry.spread(key, tensor)
+            is_local = spread is not None and len(spread.group) < world.size
+            sizes, code = tuple(held[index].shape), _dtype_code(key, held[index])
+            chunk = Chunk(code, tuple(tensor.shape), offsets_of(tensor), sizes, 0, "", is_local)
+            piece = Piece(index, None, chunk, entry.changes_only_in_step(key, tensor))
+            if spread is None:
+                own[key] = piece
+            elif 0 not in sizes:
+                replicated[spread.replicas][key] = piece
+            elif 0 in chunk.shape and world.rank == spread.group[0]:  # an empty shard of it says nothing
+                whole = replace(chunk, offsets=(0,) * len(sizes), sizes=chunk.shape)
+                replicated[(world.rank,)][key] = piece._replace(chunk=whole)
+
+        shared: dict[str, Piece] = {}
+        for replicas, pieces in replicated.items():
+            shared |= _share(pieces, replicas.index(world.rank), len(replicas))
+        self.files = _plan(shared), _plan(own)
+        self.size = sum(file.size for file in self.files)
+        self.pieces = [piece for file in self.files for piece in file.pieces if 0 not in piece.chunk.sizes]
+        self._order = [piece.source for piece in self.pieces]
+        self._split = [(at, piece.rows) for at, piece in enumerate(self.pieces) if piece.rows]
+
+    def sources(self, capture: Capture) -> list[Tensor] | None:
+        """What to copy for each of `pieces`; None if the state no longer has this layout."""
+        held = [local(tensor) for tensor in capture.tensors.values()]
+        if _outline(capture, held) != self._outline:
+            return None
+        sources = [held[index] for index in self._order]
+        for at, rows in self._split:
+            sources[at] = sources[at].detach()[rows.start : rows.stop]
+        return sources
+
+
+def _outline(capture: Capture, held: list[Tensor]) -> tuple[list[object], ...]:
+    return list(capture.tensors), [t.shape for t in held], [t.dtype for t in held], [t.is_cpu for t in held]
+
+
+def _dtype_code(key: str, tensor: Tensor) -> str:
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.dtype not in _CODES:
+        what = "on the meta device" if tensor.is_meta else f"a {tensor.layout} tensor of {tensor.dtype}"
+        raise StateError(f"{key} is {what}, which safetensors cannot hold; make it dense, of a common dtype")
+    return _CODES[tensor.dtype]
+
+
+def _share(pieces: dict[str, Piece], index: int, count: int) -> dict[str, Piece]:
+    """This replica's part of tensors that `count` ranks all hold."""
+    if count == 1:
+        return pieces
+    keys = sorted(pieces)  # optimizer state need not appear in the same order on every rank
+    chunks = [pieces[key].chunk for key in keys]
+    shares = share_rows([(chunk.sizes, DTYPES[chunk.dtype][1]) for chunk in chunks], index, count)
+    mine = {}
+    for key, chunk, rows in zip(keys, chunks, shares, strict=True):
+        if rows and (not chunk.sizes or len(rows) == chunk.sizes[0]):
+            mine[key] = pieces[key]
+        elif rows:
+            offsets = (chunk.offsets[0] + rows.start, *chunk.offsets[1:])
+            part = replace(chunk, offsets=offsets, sizes=(len(rows), *chunk.sizes[1:]))
+            mine[key] = pieces[key]._replace(rows=rows, chunk=part)
+    return mine
+
+
+def _plan(pieces: dict[str, Piece]) -> FilePlan:
+    header, starts, size = lay_out({key: piece.chunk for key, piece in pieces.items()})
+    placed = []
+    for key, start in starts.items():
+        source, rows, chunk, deferrable = pieces[key]
+        placed.append(Piece(source, rows, replace(chunk, start=start), deferrable))
+    return FilePlan(header, size, placed)

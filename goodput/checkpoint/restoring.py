@@ -1,0 +1,100 @@
+"""One restore in progress: the contract's rules for per-rank state, and everything that did not fit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from goodput.checkpoint.codec import Decoder
+from goodput.checkpoint.shelves import TORCH_DTYPES, Located
+from goodput.checkpoint.spread import is_dtensor
+from goodput.checkpoint.stored import Stored
+from goodput.errors import DamagedError, StateError
+
+OnResize = Callable[[str, list[Any]], Any]
+"""Given a key and what each rank of the old job held there (None if nothing), returns this rank's value."""
+
+_PROBLEMS_SHOWN = 12
+
+
+class Restoring:
+    def __init__(self, stored: Stored, on_resize: OnResize | None = None, *, allow_pickle: bool = False) -> None:
+        self.stored = stored
+        self.mismatches: list[str] = []
+        self._unmapped: list[str] = []
+        self._on_resize = on_resize
+        self._allow_pickle = allow_pickle
+        self._decoder = Decoder(self._fetch, allow_pickle=allow_pickle)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.mismatches or self._unmapped)
+
+    def decode(self, encoded: Any, like: Any = None) -> Any:
+        return self._decoder.decode(encoded, like)
+
+    def value(self, key: str, like: Any = None, *, any_copy: bool = False) -> Any:
+        """The value at `key` for this rank. `any_copy` accepts the lowest rank's even if others differ."""
+        if not any_copy and self.stored.value_differs(key):
+            if self._on_resize:
+                ranks = [self._as_rank(rank) for rank in range(self.stored.shelf.world_size)]
+                return self._on_resize(key, [r.value(key) if key in r.stored.value_keys() else None for r in ranks])
+            self._unmapped.append(key)
+        return self.decode(self.stored.value(key), like)
+
+    def tensor(self, key: str, located: Located, into: Tensor, *, any_copy: bool = False) -> None:
+        """Fill `into` from its stored chunks, whose shape the caller has checked."""
+        if not any_copy and self.stored.tensor_differs(key):
+            if self._on_resize:
+                ranks = map(self.stored.as_rank, range(self.stored.shelf.world_size))
+                copies = [r.load(r.find(key) or []) if key in r.tensor_keys() else None for r in ranks]
+                into.copy_(self._on_resize(key, copies))
+            else:
+                self._unmapped.append(key)
+        elif not self.stored.read(located, into):
+            self.mismatches.append(f"{key}: stored per rank under another sharding")
+
+    def raise_problems(self, source: str) -> None:
+        if self.mismatches:
+            raise StateError(f"the attached state does not match {source}:{_listed(self.mismatches)}")
+        if self._unmapped:
+            raise StateError(
+                f"{source} was saved by {self.stored.shelf.world_size} ranks, and this job has "
+                f"{self.stored.world.size}. Pass attach(on_resize=callback) to map what differed between "
+                f"them:{_listed(self._unmapped)}"
+            )
+
+    def _as_rank(self, rank: int) -> "Restoring":
+        return Restoring(self.stored.as_rank(rank), allow_pickle=self._allow_pickle)
+
+    def _fetch(self, mark: dict[str, Any], like: Any) -> Tensor:
+        key = mark["v"]
+        if not (located := self.stored.find(key)):
+            raise DamagedError(f"the stored values refer to a tensor {key} that is not stored")
+        if isinstance(like, Tensor) and fits(located, like):
+            self.tensor(key, located, like, any_copy=True)
+            return like
+        if is_dtensor(like):
+            self.mismatches.append(mismatch(key, located, like))
+            return like
+        device = mark.get("device", "cpu")
+        available = torch.accelerator.current_accelerator(check_available=True) if device != "cpu" else None
+        return self.stored.load(located, device if available and available.type == device else "cpu")
+
+
+def fits(located: Located, tensor: Tensor) -> bool:
+    chunk = located[0][1]
+    return chunk.shape == tensor.shape and TORCH_DTYPES[chunk.dtype] == tensor.dtype
+
+
+def mismatch(key: str, located: Located, tensor: Tensor) -> str:
+    chunk = located[0][1]
+    if chunk.shape != tensor.shape:
+        return f"{key}: stored with shape {list(chunk.shape)}, attached with {list(tensor.shape)}"
+    return f"{key}: stored as {TORCH_DTYPES[chunk.dtype]}, attached as {tensor.dtype}"
+
+
+def _listed(problems: list[str]) -> str:
+    more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] if len(problems) > _PROBLEMS_SHOWN else []
+    return "".join(f"\n  {line}" for line in problems[:_PROBLEMS_SHOWN] + more)

@@ -1,0 +1,143 @@
+"""The places that stored state is read from, behind one interface."""
+
+import mmap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import torch
+from torch import Tensor
+
+from goodput.checkpoint import manifest
+from goodput.checkpoint.manifest import DTYPES, Chunk, StoredFile
+from goodput.checkpoint.memory import RankValues
+from goodput.checkpoint.peer import Peer
+from goodput.checkpoint.tensorfile import describe
+from goodput.errors import DamagedError
+
+Located = list[tuple[str, Chunk]]
+"""The chunks of one tensor, each with the name of its file."""
+
+TORCH_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, (name, _) in DTYPES.items()}
+
+
+class Shelf(Protocol):
+    """Where stored state lies: a snapshot, a checkpoint, or a DCP folder."""
+
+    step: int
+    world_size: int
+    shared: dict[str, Located]
+
+    def own(self, rank: int) -> Mapping[str, Chunk]: ...
+
+    def values(self, rank: int) -> Mapping[str, Any]: ...
+
+    def view(self, name: str, chunk: Chunk) -> Tensor:
+        """The chunk's elements, valid only while the shelf is held. Copy them; never keep them."""
+
+
+class MappedFile:
+    """A safetensors file as tensors, with no copy."""
+
+    def __init__(self, mapping: mmap.mmap) -> None:
+        self._mapping = mapping
+        self._bases: dict[str, Tensor] = {}
+
+    def view(self, chunk: Chunk) -> Tensor:
+        itemsize = DTYPES[chunk.dtype][1]
+        if (base := self._bases.get(chunk.dtype)) is None:
+            count = len(self._mapping) // itemsize
+            base = torch.frombuffer(self._mapping, dtype=TORCH_DTYPES[chunk.dtype], count=count)
+            self._bases[chunk.dtype] = base
+        strides, stride = [], 1
+        for size in reversed(chunk.sizes):
+            strides.append(stride)
+            stride *= size or 1
+        return base.as_strided(chunk.sizes, strides[::-1], chunk.start // itemsize)
+
+
+class Folder(Protocol):
+    """The files of one or more ranks, on this node or another."""
+
+    def describe(self, name: str) -> StoredFile: ...
+
+    def read(self, name: str) -> bytes: ...
+
+    def view(self, name: str, chunk: Chunk) -> Tensor: ...
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mapped: dict[str, MappedFile] = {}
+
+    def describe(self, name: str) -> StoredFile:
+        return describe(self._path / name, checksums=False)
+
+    def read(self, name: str) -> bytes:
+        return manifest.read_limited(self._path / name)
+
+    def view(self, name: str, chunk: Chunk) -> Tensor:
+        if name not in self._mapped:
+            with (self._path / name).open("rb") as file:
+                self._mapped[name] = MappedFile(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return self._mapped[name].view(chunk)
+
+
+class RemoteFolder:
+    """A snapshot in another node's memory. Only the chunks that are asked for cross the network."""
+
+    def __init__(self, peer: Peer, folder: str) -> None:
+        self._peer, self._folder = peer, folder
+
+    def describe(self, name: str) -> StoredFile:
+        return self._peer.describe(self._folder, name)
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._peer.read(self._folder, name))
+
+    def view(self, name: str, chunk: Chunk) -> Tensor:
+        dtype = TORCH_DTYPES[chunk.dtype]
+        if not chunk.nbytes:
+            return torch.empty(chunk.sizes, dtype=dtype)
+        data = self._peer.read(self._folder, name, chunk.start, chunk.nbytes)
+        return torch.frombuffer(data, dtype=dtype).view(chunk.sizes)
+
+
+class Files:
+    """Our own format, in any tier. `folders[rank]` holds that rank's files."""
+
+    def __init__(self, step: int, folders: Sequence[Folder], listed: dict[str, StoredFile]) -> None:
+        self.step = step
+        self.world_size = len(folders)
+        self._folders = {name: at for rank, at in enumerate(folders) for name in manifest.files_of(rank)}
+        self._listed = listed
+        self._values: dict[int, Mapping[str, Any]] = {}
+        names = map(manifest.shard_file, range(self.world_size))
+        self.shared = manifest.global_chunks((name, self._file(name)) for name in names)
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path) -> "Files":
+        listing = manifest.read_manifest(folder)
+        return cls(listing.step, [LocalFolder(folder)] * listing.world_size, listing.files)
+
+    def own(self, rank: int) -> Mapping[str, Chunk]:
+        return self._file(manifest.own_file(rank)).chunks
+
+    def values(self, rank: int) -> Mapping[str, Any]:
+        if rank not in self._values:
+            name = manifest.values_file(rank)
+            try:
+                self._values[rank] = msgspec.json.decode(self._folders[name].read(name), type=RankValues).values
+            except (ValueError, RecursionError, msgspec.DecodeError) as error:
+                raise DamagedError(f"{name} cannot be read ({error})") from error
+        return self._values[rank]
+
+    def view(self, name: str, chunk: Chunk) -> Tensor:
+        return self._folders[name].view(name, chunk)
+
+    def _file(self, name: str) -> StoredFile:
+        if name not in self._listed:  # a snapshot has no manifest
+            self._listed[name] = self._folders[name].describe(name)
+        return self._listed[name]

@@ -1,0 +1,100 @@
+"""One reusable place for a rank's snapshot: files that are mapped, paged in and, for a GPU, pinned."""
+
+import mmap
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from goodput.checkpoint import manifest
+from goodput.checkpoint.layout import Layout
+from goodput.checkpoint.shelves import MappedFile
+
+# A read of one byte in each page of this span is below torch's grain size, so it wakes no thread pool.
+_TOUCH_SPAN = 32 << 20
+
+
+class _Region:
+    """A file and its mapping, which keeps its pages when it is resized."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.mapping: mmap.mmap | None = None
+        self._pinned_at: int | None = None
+
+    def resize(self, size: int, *, pin: bool) -> mmap.mmap:
+        had = 0 if self.mapping is None else len(self.mapping)
+        if self.mapping is None or size != had:
+            self._unpin()
+            with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+                if size > had:  # so that a full file system is an error here, and not a SIGBUS later
+                    os.posix_fallocate(file.fileno(), had, size - had)
+                if self.mapping is None:
+                    file.truncate(size)
+                    self.mapping = mmap.mmap(file.fileno(), size)
+                    self.mapping.madvise(mmap.MADV_DONTFORK)  # DataLoader workers would keep it alive
+                else:
+                    self.mapping.resize(size)
+        data = torch.frombuffer(self.mapping, dtype=torch.uint8)
+        for start in range(had, size, _TOUCH_SPAN):
+            data[start : start + _TOUCH_SPAN : mmap.PAGESIZE].max()
+        if pin and self._pinned_at is None:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), size, 0))
+            self._pinned_at = data.data_ptr()
+        return self.mapping
+
+    def close(self) -> None:
+        self._unpin()
+        self.mapping = None
+
+    def _unpin(self) -> None:
+        if self._pinned_at is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
+            self._pinned_at = None
+
+
+class Slot:
+    def __init__(self, folder: Path, rank: int, *, in_memory: bool) -> None:
+        self.folder = folder
+        self.in_memory = in_memory
+        self.layout: Layout | None = None
+        self.targets: list[Tensor] = []  # one for each of the layout's pieces
+        self._regions = _Region(folder / manifest.shard_file(rank)), _Region(folder / manifest.own_file(rank))
+        self._marker = folder / manifest.values_file(rank)
+
+    def reserve(self, sizes: Sequence[int], device: torch.device | None) -> list[mmap.mmap]:
+        """Make both files ready to be written at these sizes, and pin them for `device`."""
+        self.layout, self.targets = None, []
+        self.unseal()
+        self._marker.parent.mkdir(parents=True, exist_ok=True)
+        pin = device is not None and self.in_memory
+        with torch.cuda.device(device if pin else -1):  # a new thread would make a context on GPU 0
+            return [region.resize(size, pin=pin) for region, size in zip(self._regions, sizes, strict=True)]
+
+    def fit(self, layout: Layout, device: torch.device | None) -> None:
+        targets = []
+        for mapping, file in zip(self.reserve([f.size for f in layout.files], device), layout.files, strict=True):
+            mapping[: len(file.header)] = file.header
+            view = MappedFile(mapping).view
+            targets += [view(piece.chunk) for piece in file.pieces if 0 not in piece.chunk.sizes]
+        self.layout, self.targets = layout, targets
+
+    def unseal(self) -> None:
+        self._marker.unlink(missing_ok=True)
+
+    def seal(self, values: bytes) -> None:
+        """Write the JSON file, whose presence says that the tensors are whole."""
+        draft = f"{self._marker}.tmp"
+        with open(draft, "wb", buffering=0) as file:  # noqa: PTH123 - pathlib is slow beside a small snapshot
+            if file.write(values) != len(values):
+                raise OSError(28, os.strerror(28))
+        os.replace(draft, self._marker)  # noqa: PTH105
+
+    def remove(self) -> None:
+        self.layout, self.targets = None, []
+        for region in self._regions:
+            region.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

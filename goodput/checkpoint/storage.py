@@ -1,0 +1,131 @@
+"""The checkpoint directory: write under a temporary name, publish by rename, and only then prune.
+
+step-<N>/                       a committed checkpoint
+.writing-<epoch>-<attempt>-<N>/ one on its way; each writer adds its files and a `part-*.json`
+.deleting-<name>/               one on its way out
+step-<N>.<reason>-<epoch>/      set aside as damaged or superseded; never read or deleted again
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from goodput.checkpoint.integrity import describe_ranks
+from goodput.checkpoint.manifest import (
+    FORMAT,
+    MANIFEST,
+    Manifest,
+    StoredFile,
+    check_coverage,
+    files_of,
+    read_limited,
+)
+from goodput.checkpoint.retention import Stamp, expired, is_milestone
+from goodput.errors import DamagedError
+
+
+def write_part(staging: Path, folders: Mapping[int, Path]) -> None:
+    """Copy these ranks' snapshot files into `staging`, durably, and leave their checksums beside them."""
+    (staging / "ranks").mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(1, "checksums") as pool:
+        described = pool.submit(describe_ranks, folders.items(), checksums=True)
+        for rank, folder in folders.items():
+            for name in files_of(rank):
+                shutil.copyfile(folder / name, staging / name)
+                _sync(staging / name)
+    part = staging / f"part-{min(folders)}"
+    part.write_bytes(msgspec.json.encode(described.result()))
+    _sync(staging / "ranks")
+    part.rename(part.with_suffix(".json"))
+
+
+@dataclass(frozen=True)
+class CheckpointDir:
+    path: Path
+
+    def folder(self, step: int) -> Path:
+        return self.path / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        """The committed steps, newest first."""
+        names = (re.fullmatch(r"step-(0|[1-9][0-9]*)", path.name) for path in self.path.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def stamp(self, step: int) -> Stamp | None:
+        """None if the manifest cannot be read."""
+        with contextlib.suppress(OSError, DamagedError, ValueError, RecursionError, msgspec.DecodeError):
+            stamp = msgspec.json.decode(read_limited(self.folder(step) / MANIFEST), type=Stamp)
+            return stamp if stamp.step == step else None
+        return None
+
+    def stamps(self) -> list[Stamp]:
+        return [stamp for step in self.steps() if (stamp := self.stamp(step))]
+
+    def staging(self, stamp: Stamp) -> Path:
+        return self.path / f".writing-{stamp.epoch}-{stamp.attempt}-{stamp.step}"
+
+    def commit(self, stamp: Stamp, run_began: float, keep_every: float) -> Manifest:
+        """Publish the staged parts as `step-<N>`, or raise and leave what is stored as it was."""
+        staging = self.staging(stamp)
+        files: dict[str, StoredFile] = {}
+        for part in sorted(staging.glob("part-*.json")):
+            files |= msgspec.json.decode(part.read_bytes(), type=dict[str, StoredFile])
+            part.unlink()
+        if missing := [rank for rank in range(stamp.world_size) if files_of(rank)[0] not in files]:
+            raise DamagedError(f"rank {missing[0]} wrote no files to {self.path}; do all nodes share it?")
+        check_coverage(files)
+        now = time.time()
+        head = msgspec.structs.asdict(stamp)
+        head.update(time=now, milestone=is_milestone(now, self.stamps(), run_began, keep_every))
+        manifest = Manifest(format=FORMAT, files=files, **head)
+        (staging / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        _sync(staging / MANIFEST)
+        _sync(staging)
+        replaced = self._make_way(stamp)
+        staging.rename(self.folder(stamp.step))
+        _sync(self.path)
+        if replaced:
+            shutil.rmtree(replaced)
+        return manifest
+
+    def prune(self, newest: Stamp, keep: int) -> None:
+        for stamp in expired(self.stamps(), newest, keep):
+            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+            doomed = self.folder(stamp.step).rename(self.path / f".deleting-{newest.epoch}-{stamp.step}")
+            shutil.rmtree(doomed)
+
+    def set_aside(self, step: int, reason: str, epoch: int) -> Path:
+        """Free the name `step-<N>` and keep the files."""
+        names = (self.path / f"step-{step}.{reason}-{epoch}{'+' * again}" for again in range(100))
+        return self.folder(step).rename(next(name for name in names if not name.exists()))
+
+    def _make_way(self, stamp: Stamp) -> Path | None:
+        """Move a checkpoint of the same step. Returns it if it is this attempt's own, and so expendable."""
+        if not self.folder(stamp.step).exists():
+            return None
+        there = self.stamp(stamp.step)
+        if there and there.run == stamp.run and there.epoch > stamp.epoch:
+            raise DamagedError(f"a later leader has already written step {stamp.step}")
+        aside = self.set_aside(stamp.step, "superseded", stamp.epoch)
+        return aside if there and (there.run, there.attempt) == (stamp.run, stamp.attempt) else None
+
+    def clear_leftovers(self) -> None:
+        """Delete what killed writers left. Only for a leader that has no write of its own under way."""
+        for folder in (*self.path.glob(".writing-*"), *self.path.glob(".deleting-*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,164 @@
+"""Read stored state as one rank of a job that may have another size and another sharding."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from goodput.checkpoint import manifest
+from goodput.checkpoint.codec import tensor_marks
+from goodput.checkpoint.manifest import Chunk
+from goodput.checkpoint.shelves import TORCH_DTYPES, Located, Shelf
+from goodput.checkpoint.spread import World, is_dtensor, local, offsets_of
+from goodput.errors import DamagedError
+
+
+class Stored:
+    """A shelf as one rank sees it.
+
+    At the world size that saved it, a rank gets its own copy of whatever is per rank. Otherwise it gets the
+    lowest rank's, and the `*_differs` methods say whether that loses anything.
+    """
+
+    def __init__(self, shelf: Shelf, world: World) -> None:
+        self.shelf = shelf
+        self.world = world
+        self.resized = shelf.world_size != world.size
+        self._ranks = range(shelf.world_size)
+        self._own = {} if self.resized else shelf.own(world.rank)
+        self._own_file = manifest.own_file(world.rank)
+        self._own_values = {} if self.resized else shelf.values(world.rank)
+
+    def as_rank(self, rank: int) -> "Stored":
+        """The view that a rank of the job which saved it had."""
+        return Stored(self.shelf, World(rank, self.shelf.world_size))
+
+    def value(self, key: str) -> Any:
+        """Still encoded. Raises KeyError if no rank has it."""
+        if key in self._own_values:
+            return self._own_values[key]
+        for rank in self._ranks:
+            if key in (values := self.shelf.values(rank)):
+                return values[key]
+        raise KeyError(key)
+
+    def has_value(self, key: str) -> bool:
+        return key in self._own_values or any(key in self.shelf.values(rank) for rank in self._ranks)
+
+    def get(self, key: str) -> Any:
+        return self.value(key) if self.has_value(key) else None
+
+    def value_differs(self, key: str) -> bool:
+        if key in self._own_values:
+            return False
+        copies = [values[key] for values in map(self.shelf.values, self._ranks) if key in values]
+        return any(copy != copies[0] for copy in copies) or any(
+            self.tensor_differs(mark["v"]) for mark in tensor_marks(copies[0])
+        )
+
+    def value_keys(self) -> set[str]:
+        ranks = self._ranks if self.resized else [self.world.rank]
+        return {key for rank in ranks for key in self.shelf.values(rank)}
+
+    def tensor_keys(self) -> set[str]:
+        """Every tensor that this rank might need."""
+        ranks = self._ranks if self.resized else [self.world.rank]
+        return {*self.shelf.shared, *(key for rank in ranks for key in self.shelf.own(rank))}
+
+    def expected_keys(self) -> set[str]:
+        """The tensors that every rank had, or this one did. Lacking one, the live state does not match."""
+        everywhere = {key for key, located in self.shelf.shared.items() if not located[0][1].local}
+        if self.resized:
+            return everywhere | set.intersection(*(set(self.shelf.own(rank)) for rank in self._ranks))
+        return everywhere | self._own.keys()
+
+    def find(self, key: str) -> Located | None:
+        if chunk := self._own.get(key):
+            return [(self._own_file, chunk)]
+        return self.shelf.shared.get(key) or self._copies(key)[:1] or None
+
+    def tensor_differs(self, key: str) -> bool:
+        if key in self._own or (key in self.shelf.shared and not self.resized):
+            return False
+        distinct = {(c.dtype, c.offsets, c.sizes, c.checksum or name): (name, c) for name, c in self._copies(key)}
+        located = self.find(key) or []
+        for name, chunk in distinct.values():
+            if (chunk.dtype, chunk.shape) != (located[0][1].dtype, located[0][1].shape):
+                return True
+            if (name, chunk) not in located:
+                copy = self.shelf.view(name, chunk)
+                reference = torch.empty_like(copy)
+                if not self._fill(located, reference, chunk.offsets) or not _same_bits(copy, reference):
+                    return True
+        return False
+
+    def read(self, located: Located, into: Tensor) -> bool:
+        """Copy in this rank's part of a tensor. False if the chunks do not cover it."""
+        name, chunk = located[0]
+        if len(located) == 1 and chunk.sizes == chunk.shape and not is_dtensor(into):
+            into.copy_(self.shelf.view(name, chunk))
+            return True
+        return self._fill(located, local(into), offsets_of(into))
+
+    def load(self, located: Located, device: torch.device | str = "cpu") -> Tensor:
+        """The whole tensor, in memory of its own."""
+        chunk = located[0][1]
+        tensor = torch.empty(chunk.shape, dtype=TORCH_DTYPES[chunk.dtype], device=device)
+        if not self.read(located, tensor):
+            raise DamagedError(f"{located[0][0]} holds only a part of a tensor that is needed whole")
+        return tensor
+
+    def _copies(self, key: str) -> Located:
+        owned = ((rank, self.shelf.own(rank).get(key)) for rank in self._ranks)
+        return [(manifest.own_file(rank), chunk) for rank, chunk in owned if chunk]
+
+    def _fill(self, located: Located, target: Tensor, offsets: tuple[int, ...]) -> bool:
+        filled = 0
+        for name, chunk, source_at, target_at, sizes in _overlaps(located, offsets, tuple(target.shape)):
+            box = _box(target, target_at, sizes)
+            box.copy_(_box(self.shelf.view(name, chunk), source_at, sizes))
+            filled += box.numel()
+        return filled == target.numel()
+
+
+_Box = tuple[int, ...]
+
+
+def _overlaps(located: Located, offsets: _Box, sizes: _Box) -> Iterable[tuple[str, Chunk, _Box, _Box, _Box]]:
+    """What to copy from each chunk: where in it, where in the target, and how much."""
+    # The usual restart has the sharding that it saved with, and so skips DCP's import and its planning.
+    if exact := [(name, c) for name, c in located if c.offsets == offsets and c.sizes == sizes]:
+        located = exact
+    zero = (0,) * len(sizes)
+    if all(
+        at <= start and start + length <= at + size
+        for _, c in located
+        for at, size, start, length in zip(offsets, sizes, c.offsets, c.sizes, strict=True)
+    ):
+        return [
+            (n, c, zero, tuple(a - b for a, b in zip(c.offsets, offsets, strict=True)), c.sizes) for n, c in located
+        ]
+
+    from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMetadata
+    from torch.distributed.checkpoint.metadata import TensorProperties
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    saved = [ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.sizes)) for _, c in located]
+    stored = TensorStorageMetadata(TensorProperties(), torch.Size(located[0][1].shape), saved)
+    wanted = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+    return [
+        (*located[item.storage_index.index or 0], item.storage_offsets, item.dest_offsets, item.lengths)
+        for item in create_read_items_for_chunk_list("", stored, [wanted])
+    ]
+
+
+def _box(tensor: Tensor, offsets: _Box, sizes: _Box) -> Tensor:
+    for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
+        if size != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, offset, size)
+    return tensor
+
+
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return not one.numel() or torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (one, other)))

@@ -1,0 +1,113 @@
+"""Every use of a private name of torch or torchdata. When a release moves one, this is the file to mend."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from torch.distributed.launcher.api import LaunchConfig
+    from torch.distributed.tensor import DTensor
+
+# The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+# The function in torch.distributed.checkpoint that takes a step with lr=0, only to make optimizer state.
+PRIMING_FUNCTION = "_init_optim_state"
+# What the metadata of a DCP folder may refer to, beyond the classes in its own `metadata` module.
+DCP_PICKLE_GLOBALS = frozenset(
+    {("torch.distributed.checkpoint.filesystem", "_StorageInfo"), ("torch.serialization", "_get_layout")}
+)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool = False) -> None:
+    """`copy_` for each pair, without Python's cost for each."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking=non_blocking)
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """All their elements in one flat tensor, by one kernel."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def local_shard(tensor: "DTensor") -> Tensor:
+    """`to_local()`, without the autograd function that makes it cost microseconds."""
+    return tensor._local_tensor
+
+
+def shard_offsets(tensor: "DTensor") -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def synchronised_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    """The parameters that DDP keeps equal on all ranks of its group."""
+    hooks = {getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks}
+    if hooks & {"post_localSGD_hook", "noop_hook"}:
+        return []
+    return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
+
+
+def module_loads_plainly(module: nn.Module) -> bool:
+    """Whether `load_state_dict` would do nothing but copy into this module's own tensors."""
+    cls = type(module)
+    stock = cls._load_from_state_dict.__module__.startswith("torch.nn.modules.")
+    return (
+        stock
+        and cls.load_state_dict is nn.Module.load_state_dict
+        and cls.state_dict is nn.Module.state_dict
+        and cls._save_to_state_dict is nn.Module._save_to_state_dict
+        and cls.set_extra_state is nn.Module.set_extra_state
+        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+        and not module._state_dict_hooks
+    )
+
+
+def optimizer_loads_plainly(optimizer: Optimizer) -> bool:
+    """Whether `load_state_dict` would do nothing with the state but cast it and keep it."""
+    return type(optimizer).load_state_dict is Optimizer.load_state_dict and not (
+        optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
+def is_stateful_loader(value: object) -> bool:
+    module = sys.modules.get("torchdata.stateful_dataloader")
+    return module is not None and isinstance(value, module.StatefulDataLoader)
+
+
+def loader_has_started(loader: Any) -> bool:
+    return loader._iterator is not None
+
+
+def resume_without_drawing(loader: Any) -> None:
+    """Keep a restored StatefulDataLoader's next iterator from drawing on torch's generator.
+
+    The unbroken run drew that iterator's seed before the snapshot, so a second draw would shift every
+    random number after it.
+    """
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader._get_iterator = get_iterator
+
+
+def numa_cpus(config: "LaunchConfig", local_rank: int) -> set[int]:
+    """The CPUs that `--numa-binding` gives a worker."""
+    from torch.numa.binding import _get_validated_logical_cpus_to_bind_to
+
+    assert config.numa_options is not None
+    return _get_validated_logical_cpus_to_bind_to(gpu_index=local_rank, numa_options=config.numa_options)
