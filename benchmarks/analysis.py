@@ -45,9 +45,7 @@ def hung_job(ranks: int, entries: int, culprit: int) -> dict[int, Dump | None]:
             groups = {"0": ((0, ranks, 1),), tensor: ((first, first + TENSOR, 1),)}
             groups[data] = ((rank % TENSOR, ranks, TENSOR),)
             group, seq = (tensor, entries) if first <= culprit < first + TENSOR else (data, 1)
-            blocked = (
-                [] if rank == culprit else [Entry(group, seq, "all_reduce", False, entries, 4096, "Float")]
-            )
+            blocked = [] if rank == culprit else [Entry(group, seq, "all_reduce", False, entries, 4096, "Float")]
             dumps[rank] = Dump(history + blocked, dict(groups))
     return dumps
 

@@ -1,1 +1,23 @@
-"""Keep a training job making progress through failures, and account for every second."""
+"""Keep a training job making progress through failures, and account for every second.
+
+run = goodput.attach({"model": model, "optimizer": optimizer})
+for step in run.steps(10_000):
+    ...
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from goodput.errors import GoodputError, StateError
+
+if TYPE_CHECKING:
+    from goodput.harness.worker.attach import Run, attach, per_rank, replicated
+
+__all__ = ["GoodputError", "Run", "StateError", "attach", "per_rank", "replicated"]
+
+
+def __getattr__(name: str) -> Any:
+    # These need torch, which the commands must not wait for, and which a script may yet want to configure.
+    if name in __all__:
+        return getattr(importlib.import_module("goodput.harness.worker.attach"), name)
+    raise AttributeError(f"module 'goodput' has no attribute {name!r}")

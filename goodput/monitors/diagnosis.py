@@ -66,12 +66,7 @@ def diagnose(
         silent = scan.launchers.ranks - victims
         if candidates[0].tier == _SYMPTOM and silent and victims and None not in victims:
             first.evidence.append(f"look first at {format_ranks(silent)}, which reported no error")
-    if (
-        candidates[0].tier != _ROOT
-        and first.kind != "desync"
-        and not first.planned
-        and not scan.has_kernel_log
-    ):
+    if candidates[0].tier != _ROOT and first.kind != "desync" and not first.planned and not scan.has_kernel_log:
         first.evidence.append("kernel log not available, so an Xid or the OOM killer is not ruled out")
     return incidents
 
@@ -90,9 +85,7 @@ def _own_failures(sightings: list[Sighting]) -> list[Sighting]:
 
 def _victims(sightings: Iterable[Sighting]) -> set[int | None]:
     """The ranks that lost a peer or waited for one, with None for any whose lines carry no rank."""
-    return {
-        s.rank for s in sightings if s.finding.role == "symptom" and s.finding.cause not in _FROM_LAUNCHERS
-    }
+    return {s.rank for s in sightings if s.finding.role == "symptom" and s.finding.cause not in _FROM_LAUNCHERS}
 
 
 def _by_cause(sightings: Iterable[Sighting]) -> Collection[list[Sighting]]:
@@ -185,9 +178,7 @@ def _analyse_counters(scan: LogScan) -> WaitAnalysis:
     return msgspec.structs.replace(analysis, evidence=[*analysis.evidence, note])
 
 
-def _analyse_afterwards(
-    given: Mapping[int, Dump | None], logged: set[int], victims: set[int | None]
-) -> WaitAnalysis:
+def _analyse_afterwards(given: Mapping[int, Dump | None], logged: set[int], victims: set[int | None]) -> WaitAnalysis:
     """Analyse dumps that were collected by hand, and perhaps after the collectives had timed out."""
     dumps = {rank: dump for rank, dump in given.items() if dump}
     listed = {runs for dump in dumps.values() for runs in dump.groups.values()}

@@ -19,9 +19,7 @@ _BLOCK = 1 << 20
 _OVERLAP = 1024  # kept when a line outgrows a block, so that a message on the cut is still seen whole
 _HEAD = 4096
 _PICKLED_DUMP = re.compile(rb"\x80[\x02-\x05].{0,40}(?:version|entries|pg_config)", re.DOTALL)
-_JSON_DUMP = re.compile(
-    rb'\s*\{.*"(?:comm_lib_version|nccl_comm_state|pg_config|collective_seq_id)"', re.DOTALL
-)
+_JSON_DUMP = re.compile(rb'\s*\{.*"(?:comm_lib_version|nccl_comm_state|pg_config|collective_seq_id)"', re.DOTALL)
 _NUMBERED = re.compile(r"(.*?)(\d{1,7})((?:\.[A-Za-z]+)*)")
 # Other pickles, zip (as in a checkpoint), xz, zstd and bzip2.
 _OTHER_FORMATS = (
@@ -115,9 +113,7 @@ class JobFiles:
                 self._dumps[series].setdefault(rank, None)
         sets: list[tuple[str, dict[int, Dump | None]]] = []
         for (_, prefix, _), dumps in self._dumps.items():
-            merged = next(
-                (old for name, old in sets if name == prefix and old.keys().isdisjoint(dumps)), None
-            )
+            merged = next((old for name, old in sets if name == prefix and old.keys().isdisjoint(dumps)), None)
             if merged is None:
                 sets.append((prefix, dict(dumps)))
             else:
@@ -145,9 +141,7 @@ class JobFiles:
 
     def _read_dump(self, path: Path, data: bytes) -> None:
         if not (numbered := _numbered(path)):
-            self.problems.append(
-                f"{path}: a dump does not hold its rank; end its name with it, as in trace_3"
-            )
+            self.problems.append(f"{path}: a dump does not hold its rank; end its name with it, as in trace_3")
             return
         series, rank = numbered
         dumps = self._dumps.setdefault(series, {})

@@ -27,9 +27,7 @@ def read_kernel_log(since_monotonic: float, path: Path = Path("/dev/kmsg")) -> l
         for _ in range(_MAX_READS):
             try:
                 data = os.read(descriptor, _READ_SIZE)
-            except (
-                BrokenPipeError
-            ):  # the ring overwrote our place; the next read resumes at its oldest record
+            except BrokenPipeError:  # the ring overwrote our place; the next read resumes at its oldest record
                 continue
             except BlockingIOError:
                 break

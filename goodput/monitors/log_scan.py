@@ -75,9 +75,7 @@ class LogScan:
             for at, line, finding in self._lines(block, number):
                 self._take(*split_prefix(line, file), finding, name, at)
             number += block.count("\n")
-            self._open = {
-                w: state for w, state in self._open.items() if number - state.seen_at < _TRACEBACK_GAP
-            }
+            self._open = {w: state for w, state in self._open.items() if number - state.seen_at < _TRACEBACK_GAP}
         self._open.clear()
 
     def sightings(self) -> list[Sighting]:
@@ -141,9 +139,7 @@ class LogScan:
         elif state:
             # Without prefixes, another process's line can fall in the middle.
             match = _RAISED.match(text)
-            if match and (
-                match[1].endswith(("Error", "Exception")) or (state.in_frames and _camel(match[1]))
-            ):
+            if match and (match[1].endswith(("Error", "Exception")) or (state.in_frames and _camel(match[1]))):
                 del self._open[writer]
                 return match[1]
             self._open[writer] = state._replace(in_frames=False)

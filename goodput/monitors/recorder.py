@@ -106,9 +106,7 @@ class _RawDump(msgspec.Struct):
 def parse_dump(data: bytes) -> Dump:
     """Read a dump in JSON or pickle form. Raises DumpError."""
     if len(data) > MAX_BYTES:
-        raise DumpError(
-            f"the flight-recorder dump is over {format_size(MAX_BYTES)}; lower TORCH_FR_BUFFER_SIZE"
-        )
+        raise DumpError(f"the flight-recorder dump is over {format_size(MAX_BYTES)}; lower TORCH_FR_BUFFER_SIZE")
     try:
         if data.startswith(b"\x80"):
             raw = msgspec.convert(load_plain(data), _RawDump)
@@ -163,9 +161,7 @@ def _entries(raws: list[_RawEntry]) -> list[Entry]:
         generation = ids.setdefault(raw.pg_id, len(ids))
         numel, dtype = _input(raw)
         seq = raw.p2p_seq_id if p2p else raw.collective_seq_id
-        entries.append(
-            Entry(group, seq, op, done, raw.time_created_ns, numel, dtype, backend, p2p, peer, generation)
-        )
+        entries.append(Entry(group, seq, op, done, raw.time_created_ns, numel, dtype, backend, p2p, peer, generation))
     return entries
 
 

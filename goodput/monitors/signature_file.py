@@ -51,12 +51,8 @@ def read_table(path: Path, base: Sequence[Signature] = ()) -> list[Signature]:
         causes = [signature.cause for signature in base]
         if fields["cause"] not in causes:
             hint = _suggest(fields["cause"], causes)
-            raise _mistake(
-                node, f"{fields['cause']} is not a built-in cause, so it needs text, regex or xid{hint}"
-            )
-        kept = [
-            msgspec.structs.replace(old, **fields) if old.cause == fields["cause"] else old for old in kept
-        ]
+            raise _mistake(node, f"{fields['cause']} is not a built-in cause, so it needs text, regex or xid{hint}")
+        kept = [msgspec.structs.replace(old, **fields) if old.cause == fields["cause"] else old for old in kept]
     return added + kept
 
 

@@ -11,9 +11,7 @@ from goodput.monitors.ranks import format_ranks
 
 _SHOWN_STACKS = 6
 _FRAME = re.compile(r'\s*File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
-_THREAD = re.compile(
-    r"(?:Current thread|Thread) 0x[0-9a-f]+.*\(most recent call first\):|Stack \(most recent"
-)
+_THREAD = re.compile(r"(?:Current thread|Thread) 0x[0-9a-f]+.*\(most recent call first\):|Stack \(most recent")
 # By shape and not by this interpreter's paths, since a stack may come from another environment.
 _LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib(?:64)?/python\d|^<(?!string>|stdin>)|/torchinductor_")
 _OUR_PACKAGE = PurePath(__file__).parents[1]

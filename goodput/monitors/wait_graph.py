@@ -137,10 +137,7 @@ class WaitGraph:
                 elif (peer := listed[index]) in self.missing:
                     wait.missing.append(peer)
                 elif peer in self.positions and not any(
-                    other_group == group
-                    and other_op != op
-                    and end is not None
-                    and rank in listed[end : end + 1]
+                    other_group == group and other_op != op and end is not None and rank in listed[end : end + 1]
                     for other_group, other_op, end in self.positions[peer].transfers
                 ):
                     wait.absent.append(peer)

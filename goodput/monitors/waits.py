@@ -38,9 +38,7 @@ class WaitAnalysis(msgspec.Struct, frozen=True):
     compute between issuing two of them look the same; stacks, or a later dump, tell the difference."""
 
 
-def analyse(
-    dumps: Mapping[int, Dump | None], groups: Mapping[str, Sequence[int]] | None = None
-) -> WaitAnalysis:
+def analyse(dumps: Mapping[int, Dump | None], groups: Mapping[str, Sequence[int]] | None = None) -> WaitAnalysis:
     """Judge the dumps, by global rank.
 
     None is a rank that gave no dump; a rank that is left out was not asked, and is never blamed. `groups`
@@ -95,9 +93,7 @@ def _absent(graph: WaitGraph) -> WaitAnalysis | None:
     if stalled:
         first = min(stalls, key=lambda wait: wait.entry.time_created_ns).entry
         evidence.append(f"{format_ranks(stalled)} never finished what peers did, from {_name(first)} on")
-    behind = {rank for wait in waits for rank in wait.waiters}.difference(
-        culprits, *(w.waiters for w in direct)
-    )
+    behind = {rank for wait in waits for rank in wait.waiters}.difference(culprits, *(w.waiters for w in direct))
     if behind:
         evidence.append(f"{_ranks_wait(len(behind))} in other operations")
     return WaitAnalysis("absent", sorted(culprits), evidence=evidence)
@@ -171,9 +167,7 @@ def _passed_by(graph: WaitGraph) -> WaitAnalysis | None:
         position = graph.positions[rank]
         if all(map(position.overtook, [*position.heads.values(), *position.transfers.values()])):
             culprits.add(rank)
-    direct = [
-        w for w in graph.waits if not culprits.isdisjoint(w.absent) and not culprits.issuperset(w.waiters)
-    ]
+    direct = [w for w in graph.waits if not culprits.isdisjoint(w.absent) and not culprits.issuperset(w.waiters)]
     if not direct:
         return None
     culprits &= {rank for wait in direct for rank in wait.absent}

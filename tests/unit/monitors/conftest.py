@@ -16,9 +16,7 @@ LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 def gloo_dumps(tmp_path_factory):
     """A folder for each scenario of gloo_scenarios.py, holding its four ranks' real dumps."""
     folder = tmp_path_factory.mktemp("gloo")
-    subprocess.run(
-        [sys.executable, HERE / "gloo_scenarios.py", folder], env=LOOPBACK, check=True, timeout=120
-    )
+    subprocess.run([sys.executable, HERE / "gloo_scenarios.py", folder], env=LOOPBACK, check=True, timeout=120)
     return folder
 
 
@@ -51,9 +49,7 @@ def torchrun(tmp_path):
         ]
         log = tmp_path / "job.out"
         with log.open("wb") as output:
-            job = subprocess.run(
-                command, env=LOOPBACK, cwd=tmp_path, stdout=output, stderr=output, check=False
-            )
+            job = subprocess.run(command, env=LOOPBACK, cwd=tmp_path, stdout=output, stderr=output, check=False)
         assert job.returncode == 1, log.read_text()
         return log
 

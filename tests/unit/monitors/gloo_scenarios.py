@@ -72,10 +72,7 @@ def worker(scenario, rank, folder, saved):
 
 
 def await_open_entries(count):
-    while (
-        sum(not entry["retired"] for entry in json.loads(_dump_fr_trace_json(True, False))["entries"])
-        != count
-    ):
+    while sum(not entry["retired"] for entry in json.loads(_dump_fr_trace_json(True, False))["entries"]) != count:
         time.sleep(0.005)  # the recorder can only be polled
 
 
@@ -85,9 +82,7 @@ if __name__ == "__main__":
         folder = Path(sys.argv[1], scenario.__name__)
         folder.mkdir()
         saved = fork.Barrier(WORLD)
-        ranks = [
-            fork.Process(target=worker, args=(scenario, r, folder, saved), daemon=True) for r in range(WORLD)
-        ]
+        ranks = [fork.Process(target=worker, args=(scenario, r, folder, saved), daemon=True) for r in range(WORLD)]
         for process in ranks:
             process.start()
         for process in ranks:

@@ -33,9 +33,7 @@ def blamed(incidents):
 
 
 def traceback(prefix, last):
-    return [
-        f"{prefix}{line}" for line in ("Traceback (most recent call last):", '  File "a.py", line 1', last)
-    ]
+    return [f"{prefix}{line}" for line in ("Traceback (most recent call last):", '  File "a.py", line 1', last)]
 
 
 def summary(rank, host, code, pid):
@@ -126,9 +124,7 @@ def test_a_local_rank_is_not_taken_for_a_global_one(log, diagnose):
 
 def test_interleaved_tracebacks(log, diagnose):
     pairs = zip(traceback("0: ", PEER), traceback("1: ", "KeyError: 'x'"), strict=True)
-    path = log(
-        *(line for pair in pairs for line in pair), "srun: error: n2: tasks 0-1: Exited with exit code 1"
-    )
+    path = log(*(line for pair in pairs for line in pair), "srun: error: n2: tasks 0-1: Exited with exit code 1")
     assert brief(diagnose(path)) == [("exception", [1], ["n2"])]
 
 
@@ -150,9 +146,7 @@ def test_the_watchdogs_counters(log, diagnose):
         return f"[rank{rank}]:{TIMEOUT.format(op)}\n[rank{rank}]:{counters}"
 
     waiters = [waiter(0, "ALLREDUCE"), waiter(1, "ALLREDUCE")]
-    idle = "[rank2]:" + COUNTERS.format(
-        "Received a dump signal due to a collective timeout from  rank 0.", 25
-    )
+    idle = "[rank2]:" + COUNTERS.format("Received a dump signal due to a collective timeout from  rank 0.", 25)
     assert blamed(diagnose(log(*waiters))) == [("collective_timeout", [])]
     assert blamed(diagnose(log(*waiters, idle))) == [("absent_rank", [2])]
     assert blamed(diagnose(log(*waiters, waiter(2, "_ALLGATHER_BASE")))) == [("collective_mismatch", [2])]
@@ -211,9 +205,7 @@ def test_a_gzip_that_is_cut_off_is_read_up_to_the_cut(diagnose, tmp_path):
     assert blamed(diagnose(tmp_path / "job.gz")) == [("cuda_oom", [1])]
 
 
-@pytest.mark.parametrize(
-    "filler", [b"x" * 1023 + b"\n", b"x" * 1023 + b"\r", b"x" * 1024], ids=["lf", "cr", "none"]
-)
+@pytest.mark.parametrize("filler", [b"x" * 1023 + b"\n", b"x" * 1023 + b"\r", b"x" * 1024], ids=["lf", "cr", "none"])
 def test_a_long_log_is_streamed(diagnose, tmp_path, filler):
     with gzip.open(tmp_path / "job.gz", "wb", compresslevel=1) as file:
         file.writelines([filler] * 65536)

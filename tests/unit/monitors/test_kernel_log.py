@@ -19,9 +19,7 @@ def test_only_messages_since_the_given_time(tmp_path):
 
 def test_a_log_that_is_missing_unreadable_or_masked_is_not_an_empty_one(tmp_path):
     (tmp_path / "masked").touch()
-    assert [read_kernel_log(0, path) for path in (tmp_path / "none", tmp_path, tmp_path / "masked")] == [
-        None
-    ] * 3
+    assert [read_kernel_log(0, path) for path in (tmp_path / "none", tmp_path, tmp_path / "masked")] == [None] * 3
 
 
 def test_it_does_not_wait_for_more(tmp_path):

@@ -70,9 +70,7 @@ def test_an_oversized_dump_is_refused():
 @given(st.data())
 def test_damage_raises_nothing_but_our_error(data):
     dump = bytearray(
-        pickle.dumps(
-            raw({"input_sizes": [[2, 3]], "input_dtypes": ["Float"]}, {}), data.draw(st.integers(2, 5))
-        )
+        pickle.dumps(raw({"input_sizes": [[2, 3]], "input_dtypes": ["Float"]}, {}), data.draw(st.integers(2, 5)))
     )
     dump[data.draw(st.integers(0, len(dump) - 1))] = data.draw(st.integers(0, 255))
     with contextlib.suppress(DumpError):

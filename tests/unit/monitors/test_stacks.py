@@ -45,10 +45,7 @@ def test_output_without_a_stack():
 
 def test_where_skips_libraries_unless_there_is_nothing_else():
     ours = Frame(sys.modules[where.__module__].__file__, 1, "hook")
-    assert (
-        where([WAIT, ours, Frame("/usr/lib/python3.12/queue.py", 1, "get"), READ, TRAIN])
-        == "data.py:88 read_shard"
-    )
+    assert where([WAIT, ours, Frame("/usr/lib/python3.12/queue.py", 1, "get"), READ, TRAIN]) == "data.py:88 read_shard"
     assert where([WAIT, Frame("<frozen runpy>", 1, "run")]) == "distributed_c10d.py:3252 all_reduce"
 
 

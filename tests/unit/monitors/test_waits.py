@@ -88,9 +88,7 @@ def test_a_rank_that_never_finished_what_its_peers_did():
 
 
 def test_sizes_and_types_must_agree():
-    usual, larger, half = (
-        [inside(1, numel=n, dtype=d)] for n, d in [(4, "Float"), (8, "Float"), (4, "Half")]
-    )
+    usual, larger, half = ([inside(1, numel=n, dtype=d)] for n, d in [(4, "Float"), (8, "Float"), (4, "Half")])
     assert judge(usual, larger, usual) == ("mismatch", [1])
     assert judge(half, usual, usual) == ("mismatch", [0])
     assert judge(usual, larger) == ("mismatch", [0, 1])

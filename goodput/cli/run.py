@@ -1,0 +1,46 @@
+"""`goodput run`."""
+
+import argparse
+import os
+import sys
+import time
+
+from goodput.settings import FIELDS, flag_of
+
+_TORCHRUN = """\
+Every flag of torchrun works too, in both spellings, as do its PET_* variables. `torchrun --help` lists them:
+--nnodes, --nproc-per-node, --standalone, --rdzv-*, --node-rank, --master-addr, -m, --no-python, --tee, ...
+Each flag above is also a GOODPUT_* variable and a key of the config file; flag beats variable beats file.
+A duration is 90, 90s, 10m or 2h."""
+
+
+def main(argv: list[str]) -> int:
+    began = time.monotonic()
+    if not argv or argv[0] in ("-h", "--help"):
+        _help().print_help(sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+    # c10d prints a C++ stack for each connection that drops, which here is routine. The level is read on import.
+    quieted = "TORCH_CPP_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from goodput.harness import job, launch
+
+    if quieted:
+        del os.environ["TORCH_CPP_LOG_LEVEL"]
+    return launch.launch(job.parse(argv), began)
+
+
+def _help() -> argparse.ArgumentParser:
+    """The real parser is torchrun's, and importing torch takes seconds."""
+    parser = argparse.ArgumentParser(
+        prog="goodput run",
+        usage="goodput run [flags] SCRIPT [args]",
+        description="Launch a job as torchrun would, and keep it going. Start one on each node.",
+        epilog=_TORCHRUN,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--config", metavar="FILE", help="settings in YAML")
+    for name, field in FIELDS.items():
+        parser.add_argument(
+            flag_of(name), metavar=field.metadata["metavar"], help=field.metadata["help"].replace("%", "%%")
+        )
+    return parser

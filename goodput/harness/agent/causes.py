@@ -1,0 +1,62 @@
+"""Work out why one worker failed, from its exception, its stderr, its signal and the kernel log. Pure."""
+
+import signal
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from goodput.harness.worker.protocol import Raised
+from goodput.monitors.signatures import Finding, Signatures, signal_finding
+
+
+class Traces(NamedTuple):
+    """What a worker left behind."""
+
+    pid: int
+    raised: Raised | None
+    code: int | None
+    stderr: str
+    """Since it last made progress, so that an error which it survived is not held against it."""
+    kernel_log: Sequence[str] | None
+
+
+class Cause(NamedTuple):
+    finding: Finding
+    what: str
+    signature: str
+    evidence: list[str]
+
+
+def find_cause(traces: Traces, signatures: Signatures) -> Cause:
+    raised, code = traces.raised, traces.code
+    if raised and raised.traceback:
+        own = Finding("exception", "root", "retry_once", "crash", raised.summary)
+        finding = signatures.classify(raised.traceback) or own
+        what, signature = f"raised {raised.summary}", f"{raised.name} at {raised.place}"
+    elif code is not None and code < 0:
+        own = signal_finding(-code)
+        printed = signatures.classify(traces.stderr)
+        # A process aborts or is terminated because of what it printed. Nothing that it prints sends SIGKILL.
+        trusted = printed and (printed.role == "root" or code in (-signal.SIGABRT, -signal.SIGTERM))
+        finding, what, signature = printed if printed and trusted else own, f"was {own.line}", own.line
+    else:
+        what = f"called sys.exit ({raised.summary})" if raised else f"exited with code {code}"
+        own = Finding("exit_code", "root", "retry_once" if raised else "retry", "crash", what)
+        finding, signature = (
+            signatures.classify(traces.stderr) or own,
+            f"{what} at {raised.place if raised else ''}",
+        )
+    if raised and raised.hopeless and finding.role != "symptom":
+        finding = replace(finding, remedy="stop")
+
+    evidence = [] if finding is own else [finding.line]
+    # The kernel's word on a GPU or on this very process outranks what the process made of it.
+    relevant = [line for line in traces.kernel_log or () if "NVRM" in line or f"process {traces.pid} " in line]
+    if (kernel := signatures.classify("\n".join(relevant))) and kernel.role == "root":
+        evidence.append(f"kernel log: {kernel.line}")
+        if kernel.remedy == "replace_node" or finding.role != "root":
+            finding = kernel
+    elif traces.kernel_log is None and (finding.role == "ambiguous" or finding.kind == "gpu_fault"):
+        evidence.append("kernel log: not available")
+    return Cause(finding, what, signature, evidence)

@@ -1,0 +1,68 @@
+"""The snapshots in this node's memory: its own workers', and the copies that it keeps for a peer."""
+
+import contextlib
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from goodput.checkpoint.memory import Held, MemoryTier, Version, discard, slot_name
+from goodput.checkpoint.peer import Peer
+
+
+class Custody:
+    """A snapshot stays untouched from when its worker reports it until the leader releases it."""
+
+    COPY_SLOTS = 2  # the copy that the job counts on, and the one on its way
+
+    def __init__(self, tier: MemoryTier, own_slots: int) -> None:
+        self.tier = tier
+        self.own_slots = own_slots
+        self._held = {(held.rank, held.slot): held for held in tier.held()}
+        shutil.rmtree(self.control_folder(0, 0).parent, ignore_errors=True)  # a killed agent's
+
+    @property
+    def held(self) -> list[Held]:
+        return list(self._held.values())
+
+    def control_folder(self, attempt: int, rank: int) -> Path:
+        return self.tier.path / "workers" / f"attempt-{attempt}-rank-{rank}"
+
+    def add(self, held: Held) -> None:
+        self._held[held.rank, held.slot] = held
+
+    def release(self, versions: Collection[Version]) -> list[Held]:
+        released = [held for held in self._held.values() if held.version in versions]
+        for held in released:
+            discard(self._held.pop((held.rank, held.slot)))
+        return released
+
+    def clear_all_but(self, ranks: Collection[int]) -> None:
+        """Free the slots that hold nothing and that these ranks will not use. Only while no worker runs."""
+        for rank, slot, folder in self.tier.slots():
+            if (rank, slot) not in self._held and rank not in ranks and slot < self.own_slots:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def plan_copies(self, originals: list[Held]) -> list[Held]:
+        """Where copies of a peer's snapshots are to go."""
+        copies = []
+        for held in originals:
+            slots = range(self.own_slots, self.own_slots + self.COPY_SLOTS)
+            if (slot := next((s for s in slots if (held.rank, s) not in self._held), None)) is None:
+                raise OSError(f"both slots for copies of rank {held.rank} are in use")
+            copies.append(Held(held.version, held.rank, slot, str(self.tier.path / slot_name(held.rank, slot))))
+        return copies
+
+    def fetch(self, address: tuple[str, int], secret: bytes, originals: list[Held], copies: list[Held]) -> None:
+        """Blocks. Copies of other ranks that hold nothing, left from when the seats were different, go first."""
+        wanted = {held.rank for held in originals}
+        for rank, slot, folder in self.tier.slots():
+            if slot >= self.own_slots and rank not in wanted and (rank, slot) not in self._held:
+                shutil.rmtree(folder, ignore_errors=True)
+        try:
+            with contextlib.closing(Peer(address, secret)) as peer:
+                for original, copy in zip(originals, copies, strict=True):
+                    peer.copy_slot(original.folder, original.rank, Path(copy.folder))
+        except OSError:
+            for copy in copies:
+                shutil.rmtree(copy.folder, ignore_errors=True)
+            raise

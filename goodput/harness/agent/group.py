@@ -1,0 +1,222 @@
+"""This node's workers for one attempt: start them, pass on what they say and do, and end them."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+import msgspec
+from torch.distributed.elastic.multiprocessing import LogsSpecs
+from torch.distributed.elastic.utils import macros
+
+from goodput import torch_private
+from goodput.checkpoint.memory import Room
+from goodput.console import say
+from goodput.errors import EXIT_STOPPED, GoodputError
+from goodput.harness.agent.causes import Traces, find_cause
+from goodput.harness.agent.custody import Custody
+from goodput.harness.agent.environment import worker_environment
+from goodput.harness.agent.output import Stderr, Tee, open_stdout
+from goodput.harness.agent.worker import Worker
+from goodput.harness.job import Job
+from goodput.harness.loop import Changes
+from goodput.harness.messages import Exited, Failed, Noted, Progress, Report, Start
+from goodput.harness.progress import Merger
+from goodput.harness.spawn import roles
+from goodput.harness.spawn.helper import Helper, HelperGoneError
+from goodput.harness.spawn.processes import Processes, spawn_request
+from goodput.harness.spawn.warmth import Warmth
+from goodput.harness.worker.protocol import SPEC_VARIABLE, Note, Outdated, Program, Raised, Taken, WorkerSpec
+from goodput.monitors.kernel_log import read_kernel_log
+from goodput.monitors.signatures import Signatures
+from goodput.rundir import RunDir
+
+_TIME_TO_EXIT = 2.0  # for a worker that has raised: its `finally` blocks have run, and `atexit` is to come
+_TIME_TO_SNAPSHOT = 2.0
+
+
+@dataclass
+class Site:
+    """What every attempt on this node has in common."""
+
+    job: Job
+    node: str
+    run_dir: RunDir
+    environment: dict[str, str]
+    logs_specs: LogsSpecs
+    signatures: Signatures
+    custody: Custody
+    processes: Processes
+    warmth: Warmth | None
+    report: Callable[[Report], None]
+
+
+class WorkerGroup:
+    def __init__(self, site: Site, start: Start, room: Room) -> None:
+        self._site, self.start = site, start
+        self._started = time.monotonic()
+        self._halting = False
+        self._changes = Changes()
+        config, local_ranks = site.job.config, range(site.job.config.nproc_per_node)
+        self._environments = {i: worker_environment(site.environment, config, start, i) for i in local_ranks}
+        self._logs = site.logs_specs.reify(self._environments)  # adds TORCHELASTIC_ERROR_FILE
+        self._merger = Merger(len(local_ranks))
+        self.workers = [self._prepare(local_rank, room) for local_rank in local_ranks]
+        template = Template(config.log_line_prefix_template or "[${role_name}${local_rank}]:")
+        prefixes = {
+            i: template.safe_substitute(role_name=config.role, rank=start.first_rank + i, local_rank=i)
+            for i in local_ranks
+        }
+        self._tee = Tee(config, self._logs, prefixes)
+
+    async def launch(self, server: Helper | None) -> None:
+        await asyncio.gather(*(self._launch(local_rank, server) for local_rank in range(len(self.workers))))
+
+    def tick(self, now: float) -> None:
+        for local_rank, worker in enumerate(self.workers):
+            worker.read_notes()  # first, so that the leader knows which step the rows start from
+            self._merger.add(local_rank, worker.page.read_rows())
+            if self._site.warmth:
+                self._site.warmth.learn(local_rank, worker.read_journal())
+        if rows := self._merger.drain(now):
+            self._site.report(Progress(self.start.attempt, rows))
+
+    def signal(self, number: int) -> None:
+        for worker in self.workers:
+            if worker.pid is not None:
+                self._site.processes.signal(worker.pid, number)
+
+    async def halt(self, snapshot_step: int | None = None) -> None:
+        if snapshot_step is not None:
+            await self._until(lambda w: w.failed or w.snapshot_step >= snapshot_step, _TIME_TO_SNAPSHOT)
+        self._halting = True
+        for worker in self.workers:
+            if worker.pid is not None and not worker.raised:
+                self._site.processes.signal(worker.pid, signal.SIGKILL)
+        await self._until(lambda worker: not worker.raised, _TIME_TO_EXIT)
+        if stuck := await self._site.processes.sweep(self._site.warmth.pids if self._site.warmth else []):
+            say(f"processes {stuck} on {self._site.node} do not die of SIGKILL; they are stuck in the kernel")
+        else:
+            await self._until(lambda _: False, _TIME_TO_EXIT)
+        self.tick(math.inf)
+        for worker in self.workers:
+            worker.close()
+        self._tee.stop(patience=0)
+
+    def flush_output(self) -> None:
+        for worker in self.workers:
+            worker.stderr.join(patience=2.0)
+        self._tee.stop(patience=2.0)
+
+    def _prepare(self, local_rank: int, room: Room) -> Worker:
+        site, start = self._site, self.start
+        rank = start.first_rank + local_rank
+        log = site.run_dir.logs / f"attempt-{start.attempt}" / f"rank-{rank}.log"
+        bound_for = self._logs.stderrs[local_rank]
+        spec = WorkerSpec(
+            program=self._program(local_rank),
+            node=site.node,
+            run_dir=str(site.run_dir.path),
+            attempt=start.attempt,
+            source=start.source,
+            had_steps=start.had_steps,
+            counter_offset=start.counter_offset,
+            room=room,
+            fixed_cadence=site.job.settings.snapshot_every is not None,
+            log=None if bound_for else str(log),
+            expected_environment=site.warmth.expected_environment(local_rank) if site.warmth else None,
+        )
+        folder = site.custody.control_folder(start.attempt, rank)
+        worker = Worker(rank, folder, spec, Stderr(bound_for, log), self._noted)
+        worker.page.fields.snapshot_every = start.snapshot_every
+        self._environments[local_rank][SPEC_VARIABLE] = str(folder)
+        return worker
+
+    def _program(self, local_rank: int) -> Program | None:
+        if (program := self._site.job.program) is None:
+            return None
+        arguments = macros.substitute([os.fsdecode(word) for word in program.args], str(local_rank))
+        return Program(program.target, program.is_module, [os.fsencode(word) for word in arguments])
+
+    async def _launch(self, local_rank: int, server: Helper | None) -> None:
+        job, worker = self._site.job, self.workers[local_rank]
+        command = macros.substitute(job.command, str(local_rank))
+        if job.program:
+            command = roles.command("worker", *command[2:])
+        fds = [open_stdout(self._logs.stdouts[local_rank]), worker.stderr.workers_end]
+        try:
+            cpus = torch_private.numa_cpus(job.config, local_rank) if job.config.numa_options else None
+            request = spawn_request(command, self._environments[local_rank], [1, 2], cpus)
+            worker.pid = await self._site.processes.spawn(request, fds, lambda c: self._exited(worker, c), server)
+        except HelperGoneError:
+            self._exited(worker, -signal.SIGKILL)
+        except (OSError, RuntimeError) as error:
+            raise GoodputError(f"cannot start {job.command[0]} on {self._site.node} ({error})") from error
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _noted(self, worker: Worker, note: Note) -> None:
+        if isinstance(note, Raised):
+            self._failed(worker, note)
+        else:
+            if isinstance(note, Taken):
+                worker.snapshot_step = note.held.version.step
+                self._site.custody.add(note.held)
+            elif isinstance(note, Outdated) and self._site.warmth:
+                worker.failed = True  # its exit needs no report of its own
+            self._site.report(Noted(self.start.attempt, worker.rank, note))
+        self._changes.notify()
+
+    def _exited(self, worker: Worker, code: int) -> None:
+        worker.code = code
+        if not self._halting:
+            worker.read_notes()
+            if code != 0 and not (code == EXIT_STOPPED and worker.page.fields.stopping):
+                self._failed(worker, None)
+            self._site.report(Exited(self.start.attempt, worker.rank, time.monotonic(), code))
+        self._changes.notify()
+
+    def _failed(self, worker: Worker, raised: Raised | None) -> None:
+        if worker.failed or self._halting:
+            return
+        at, local_rank = raised.at if raised else time.monotonic(), worker.rank - self.start.first_rank
+        shown = raised is None or local_rank in self._logs.tee_stderrs
+        raised = raised or _recorded_error(Path(self._logs.error_files[local_rank]), at)
+        since = max(worker.page.fields.moved_at - 1, self._started)
+        traces = Traces(worker.pid or 0, raised, worker.code, worker.stderr.since(since), read_kernel_log(since))
+        cause = find_cause(traces, self._site.signatures)
+        worker.failed, worker.raised = True, raised is not None and cause.finding.role != "symptom"
+        self._site.report(
+            Failed(
+                attempt=self.start.attempt,
+                rank=worker.rank,
+                at=at,
+                step=worker.step,
+                finding=cause.finding,
+                what=cause.what,
+                signature=cause.signature,
+                traceback=raised.traceback if raised else "",
+                shown=shown,
+                evidence=cause.evidence,
+            )
+        )
+
+    async def _until(self, settled: Callable[[Worker], bool], patience: float) -> None:
+        """Wait until each worker has exited or is `settled`."""
+        await self._changes.until(lambda: all(settled(w) for w in self.workers if w.alive), patience)
+
+
+def _recorded_error(path: Path, at: float) -> Raised | None:
+    """What `@record` wrote, for a Python program that was started by some other program."""
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError, msgspec.DecodeError):
+        error = msgspec.json.decode(path.read_bytes())["message"]
+        summary = str(error["message"]).partition("\n")[0][:300]
+        return Raised(at, summary.partition(":")[0], summary, "", str(error["extraInfo"]["py_callstack"]), False)
+    return None

@@ -1,0 +1,219 @@
+"""Carry out the leader's orders on this node."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch.distributed import TCPStore
+
+from goodput.checkpoint import peer
+from goodput.checkpoint.integrity import verify_checkpoint, verify_snapshot
+from goodput.checkpoint.memory import SLOTS, SLOTS_WITH_PEERS, Held, MemoryTier, Room
+from goodput.checkpoint.storage import write_part
+from goodput.errors import GoodputError, UsageError
+from goodput.harness import messages as m
+from goodput.harness.agent.custody import Custody
+from goodput.harness.agent.environment import shares_store, worker_environment
+from goodput.harness.agent.group import Site, WorkerGroup
+from goodput.harness.job import Job
+from goodput.harness.loop import off_loop, spawn
+from goodput.harness.network import Interface
+from goodput.harness.spawn.processes import Processes
+from goodput.harness.spawn.recipe import PER_WORKER
+from goodput.harness.spawn.warmth import Warmth
+from goodput.harness.worker.protocol import Outdated, Warned
+from goodput.monitors.signatures import Signatures
+from goodput.rundir import RunDir
+
+
+class Node:
+    def __init__(self, job: Job, name: str, run_dir: RunDir, tier: MemoryTier, interface: Interface) -> None:
+        self.name = name
+        self.send: Callable[[m.Report], None] = lambda _: None
+        """Set to reach whoever leads now."""
+        self._job, self._interface = job, interface
+        self._custody = Custody(tier, SLOTS_WITH_PEERS if job.clustered else SLOTS)
+        self._capacity = tier.capacity(job.settings.snapshot_memory)
+        self._group: WorkerGroup | None = None
+        self._ended: WorkerGroup | None = None
+        self._store: TCPStore | None = None
+        self._turn = asyncio.Lock()  # starts and halts happen one at a time, in the order given
+        self._outdated: str | None = None
+        self._secret = run_dir.secret()
+        self._address: m.Address | None = None
+        if job.clustered:
+            listener = interface.listen()
+            peer.serve(listener, self._secret, (tier.path, tier.overflow))
+            self._address = interface.advertised, listener.getsockname()[1]
+        environment, processes = dict(os.environ), Processes()
+        self._site = Site(
+            job=job,
+            node=name,
+            run_dir=run_dir,
+            environment=environment,
+            logs_specs=job.logs_specs(run_dir.logs / "elastic"),
+            signatures=Signatures.load(job.settings.signatures),
+            custody=self._custody,
+            processes=processes,
+            warmth=self._make_warmth(processes, environment),
+            report=self._report,
+        )
+
+    def hello(self) -> m.Hello:
+        return m.Hello(self._job.config.nproc_per_node, self._job.preferred_seat, self._address, self._custody.held)
+
+    def tick(self) -> None:
+        if self._group:
+            self._group.tick(time.monotonic())
+
+    def receive(self, down: m.Down) -> None:
+        send = self.send  # a reply belongs to the leader that asked, even if another has come since
+
+        async def obey() -> None:
+            try:
+                reply = m.Reply(down.ticket or 0, msgspec.to_builtins(await self._obey(down.order)))
+            except (OSError, GoodputError) as error:
+                reply = m.Reply(down.ticket or 0, error=str(error))
+            if down.ticket is not None:
+                send(reply)
+
+        spawn(obey())
+
+    async def halt(self, snapshot_step: int | None = None) -> None:
+        async with self._turn:
+            if group := self._group:
+                await group.halt(snapshot_step)
+                self._group, self._ended = None, group
+                if self._outdated and self._site.warmth:
+                    self._site.warmth.forget(self._outdated)
+                self._outdated = None
+
+    def close(self, *, keep_snapshots: bool) -> None:
+        self._site.processes.close()
+        if group := self._group or self._ended:
+            group.flush_output()
+        if not (keep_snapshots and self._custody.tier.held()):
+            self._custody.tier.remove()
+
+    async def _obey(self, order: m.Order) -> Any:
+        workers = self._group.workers if self._group else []
+        match order:
+            case m.OpenStore():
+                return self._open_store()
+            case m.Start():
+                return await self._start(order)
+            case m.Halt(snapshot_step):
+                await self.halt(snapshot_step)
+            case m.Release(versions):
+                self._mark(self._custody.release(versions), busy=False)
+            case m.SetCadence(every):
+                for worker in workers:
+                    worker.page.fields.snapshot_every = every
+            case m.Hold():
+                for worker in workers:
+                    worker.page.fields.stopping = True
+                await asyncio.sleep(0.001)  # lets each CPU's writes, ours and theirs, reach the other
+                return max((worker.page.fields.step for worker in workers), default=0)
+            case m.StopAt(step):
+                for worker in workers:
+                    worker.page.fields.stop_at = step
+            case m.Dismiss(ranks):
+                for worker in workers:
+                    worker.page.fields.dismissals += worker.rank in ranks
+            case m.Forward(number) if self._group:
+                self._group.signal(number)
+            case m.GetRecipe() if self._site.warmth:
+                return self._site.warmth.recipe
+            case m.WarmUp(recipe) if self._site.warmth:
+                self._site.warmth.adopt(recipe)
+            case _:
+                return await self._handle_files(order)
+        return None
+
+    async def _handle_files(self, order: m.Order) -> Any:
+        match order:
+            case m.VerifySnapshot(held):
+                await off_loop(lambda: verify_snapshot(_folders(held), held[0].version.world_size))
+            case m.VerifyCheckpoint(folder, share):
+                return await off_loop(lambda: verify_checkpoint(Path(folder), share).step)
+            case m.Write(staging, held):
+                await off_loop(lambda: write_part(Path(staging), _folders(held)))
+            case m.Fetch(address, originals):
+                copies = self._custody.plan_copies(originals)
+                await off_loop(lambda: self._custody.fetch(address, self._secret, originals, copies))
+                for copy in copies:
+                    self._custody.add(copy)
+                return copies
+        return None
+
+    def _open_store(self) -> m.Address:
+        """A fresh one for each attempt, so that no worker reads the addresses of the attempt before."""
+        job, interface = self._job, self._interface
+        host, port = interface.advertised, 0
+        if job.endpoint and job.config.rdzv_backend == "static" and not job.clustered:
+            (host, port), interface = job.endpoint, Interface.of(job.endpoint[0])
+        self._store = None  # closed first, since the next may need its port
+        try:
+            if shares_store(self._site.environment, job.config):
+                self._store = interface.host_store(port)
+                return host, self._store.port
+            with contextlib.closing(interface.listen()) as probe:
+                return host, probe.getsockname()[1]
+        except OSError as error:
+            raise UsageError(f"cannot listen on {host}:{port} ({error.strerror}); choose another port") from error
+
+    async def _start(self, start: m.Start) -> bool:
+        async with self._turn:
+            warmth, workers = self._site.warmth, self._job.config.nproc_per_node
+            server = await warmth.server() if warmth and not start.cold else None
+            self._custody.clear_all_but(range(start.first_rank, start.first_rank + workers))
+            tier, slots = self._custody.tier, self._custody.own_slots
+            share = slots / (slots + Custody.COPY_SLOTS * self._job.clustered) / workers
+            room = Room(str(tier.path), str(tier.overflow), int(self._capacity * share), slots)
+            self._group = WorkerGroup(self._site, start, room)
+            self._mark(self._custody.held, busy=True)
+            await self._group.launch(server)
+            return server is not None
+
+    def _mark(self, helds: list[Held], *, busy: bool) -> None:
+        pages = {worker.rank: worker.page for worker in self._group.workers} if self._group else {}
+        for held in helds:
+            if held.rank in pages:
+                pages[held.rank].fields.busy[held.slot] = busy
+
+    def _report(self, report: m.Report) -> None:
+        if isinstance(report, m.Noted) and isinstance(report.note, Outdated):
+            self._outdated = report.note.variable
+        self.send(report)
+
+    def _make_warmth(self, processes: Processes, inherited: dict[str, str]) -> Warmth | None:
+        job = self._job
+        if job.settings.restart == "cold" or job.program is None:
+            return None
+        # The server has every variable that a worker has, so that a module which reads one is seen to.
+        example = m.Start(
+            attempt=0,
+            restart_count=0,
+            seat=0,
+            seats=1,
+            first_rank=0,
+            world_size=job.config.nproc_per_node,
+            master=(socket.gethostname(), 0),
+        )
+        environment = dict.fromkeys(PER_WORKER, "") | worker_environment(inherited, job.config, example, 0)
+        varying = ["CUDA_VISIBLE_DEVICES"] if job.config.virtual_local_rank else []
+
+        def warn(text: str) -> None:
+            self.send(m.Noted(-1, -1, Warned(text)))
+
+        return Warmth(processes, job.program, environment, job.config.nproc_per_node, varying, warn)
+
+
+def _folders(helds: list[Held]) -> dict[int, Path]:
+    return {held.rank: Path(held.folder) for held in helds}

@@ -1,0 +1,86 @@
+"""One worker, as its agent sees it: a page, a pipe of notes, a journal of imports, and its stderr."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from goodput.harness.agent.output import Stderr
+from goodput.harness.worker import protocol
+from goodput.harness.worker.journal import Line
+from goodput.harness.worker.page import Page
+from goodput.harness.worker.protocol import Note, WorkerSpec
+
+_notes: msgspec.json.Decoder[Note] = msgspec.json.Decoder(Note)
+_lines = msgspec.json.Decoder(Line)
+
+
+class Worker:
+    def __init__(
+        self,
+        rank: int,
+        folder: Path,
+        spec: WorkerSpec,
+        stderr: Stderr,
+        on_note: Callable[["Worker", Note], None],
+    ) -> None:
+        self.rank, self.folder, self.stderr = rank, folder, stderr
+        self.pid: int | None = None
+        self.code: int | None = None
+        self.failed = False
+        self.raised = False
+        self.snapshot_step = -1
+        self._on_note = on_note
+        folder.mkdir(parents=True)
+        (folder / protocol.SPEC).write_bytes(msgspec.json.encode(spec))
+        self.page = Page.create(folder / protocol.PAGE)
+        os.mkfifo(folder / protocol.NOTES, 0o600)
+        self._notes = _LineReader(folder / protocol.NOTES)
+        self._journal = _LineReader(folder / protocol.JOURNAL)
+        asyncio.get_running_loop().add_reader(self._notes.fd, self.read_notes)
+
+    @property
+    def alive(self) -> bool:
+        return self.pid is not None and self.code is None
+
+    @property
+    def step(self) -> int | None:
+        step: int = self.page.fields.step
+        return step if step >= 0 else None
+
+    def read_notes(self) -> None:
+        for line in self._notes.read():
+            with contextlib.suppress(msgspec.DecodeError):  # cut off by a kill
+                self._on_note(self, _notes.decode(line))
+
+    def read_journal(self) -> list[Line]:
+        lines = []
+        for line in self._journal.read():
+            with contextlib.suppress(msgspec.DecodeError):
+                lines.append(_lines.decode(line))
+        return lines
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._notes.fd)
+        os.close(self._notes.fd)
+        os.close(self._journal.fd)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class _LineReader:
+    def __init__(self, path: Path) -> None:
+        # Open for writing too, or a pipe would read as ended whenever the worker does not have it open.
+        self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_CREAT, 0o600)
+        self._rest = b""
+
+    def read(self) -> list[bytes]:
+        """The whole lines that have come since the last call."""
+        with contextlib.suppress(BlockingIOError):
+            while data := os.read(self.fd, 1 << 16):
+                self._rest += data
+        *lines, self._rest = self._rest.split(b"\n")
+        return lines

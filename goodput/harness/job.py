@@ -1,0 +1,246 @@
+"""What `goodput run` was asked to do: torchrun's command line, through torchrun's own parser, and ours."""
+
+import argparse
+import contextlib
+import copy
+import difflib
+import logging
+import os
+import shutil
+import signal
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import LogsSpecs
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+from torch.distributed.launcher.api import LaunchConfig
+
+from goodput import settings as our
+from goodput.checkpoint.choosing import resolve_checkpoint
+from goodput.errors import UsageError
+from goodput.harness.network import is_loopback
+from goodput.harness.worker.protocol import Program
+from goodput.scheduler import slurm
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: our.Settings
+    config: LaunchConfig
+    """torchrun's reading of its own flags."""
+    args: argparse.Namespace
+    command: list[str]
+    """What torchrun would run, with `${local_rank}` still in it."""
+    program: Program | None
+    """The same, if it is a Python program that this interpreter runs."""
+    endpoint: tuple[str, int] | None
+    clustered: bool
+    """Whether other agents may take part."""
+    run_name: str | None
+    """A name for the run that all its agents know without asking each other."""
+    preferred_seat: int | None
+    stop_signals: list[signal.Signals]
+
+    def option(self, default: float, *names: str) -> float:
+        """A number from `--rdzv-conf`."""
+        given = next((self.config.rdzv_configs[n] for n in names if n in self.config.rdzv_configs), default)
+        try:
+            return float(given)
+        except ValueError:
+            raise UsageError(f"--rdzv-conf {names[0]} is {given!r}: expected a number") from None
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        return not self.clustered or (self.endpoint is not None and is_loopback(self.endpoint[0]))
+
+    @property
+    def beat(self) -> float:
+        """Seconds between an agent's heartbeats."""
+        return self.option(0.5, "keep_alive_interval")
+
+    @property
+    def beats_to_miss(self) -> int:
+        return int(self.option(5, "keep_alive_max_attempt"))
+
+    @property
+    def join_timeout(self) -> float:
+        return self.option(600, "join_timeout", "timeout")
+
+    @property
+    def shutdown_timeout(self) -> float:
+        return float(getattr(self.config, "shutdown_timeout", None) or 30)
+
+    def logs_specs(self, default_folder: Path) -> LogsSpecs:
+        args = copy.copy(self.args)
+        args.log_dir = args.log_dir or str(default_folder)
+        with _as_usage_error():
+            specs = torchrun.config_from_args(args)[0].logs_specs
+        assert specs is not None
+        return specs
+
+
+def parse(argv: list[str]) -> Job:
+    torchrun.logger.setLevel(logging.ERROR)  # its banner about OMP_NUM_THREADS would bury a one-line error
+    with _as_usage_error("a PET_* variable is wrong (switches take 0 or 1): "):
+        parser = torchrun.get_args_parser()
+    parser.error = _fail  # type: ignore[method-assign]
+    theirs = {flag: action for action in parser._actions for flag in action.option_strings}
+    flags, given, rest = _split(argv, theirs)
+    sources = [given, our.from_environment(os.environ)]
+    if "PET_MAX_RESTARTS" in os.environ:
+        sources.append({"max_restarts": our.Given(os.environ["PET_MAX_RESTARTS"], "PET_MAX_RESTARTS")})
+    if config_file := (given["config"].text if "config" in given else os.environ.get("GOODPUT_CONFIG")):
+        by_name = {action.dest: action for action in theirs.values() if action.dest != "help"}
+        sources.append(in_file := our.from_file(Path(config_file), [*our.FIELDS, *by_name]))
+        flags = [*_flags_from_file(in_file, by_name), *flags]
+    settings = our.resolve(*sources)
+    if not rest:
+        raise UsageError("no script was given; the usage is: goodput run [flags] SCRIPT [args]")
+
+    args = parser.parse_args([*flags, "--", rest[0]])
+    args.training_script_args = rest[2:] if rest[1:2] == ["--"] else rest[1:]  # as argparse does for torchrun
+    args.max_restarts = settings.max_restarts or 0
+    return _interpret(args, settings, {theirs[flag.partition("=")[0]].dest for flag in flags})
+
+
+def _split(argv: list[str], theirs: Mapping[str, argparse.Action]) -> tuple[list[str], dict[str, our.Given], list[str]]:
+    """torchrun's flags, ours, and the script with its arguments.
+
+    argparse matches the script's arguments against its own flags too, so with ours added it would refuse a
+    script's `--checkpoint` as an ambiguous abbreviation. Hence the script is found first.
+    """
+    ours = {spelling: name for name in (*our.FIELDS, "config") for spelling in (our.flag_of(name), f"--{name}")}
+    flags, given, words = [], {}, list(argv)
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        typed, equals, value = word.partition("=")
+        if not word.startswith("--") and len(typed) > 2:  # as in -r3
+            typed, equals, value = word[:2], "=", word[2:]
+        flag = _complete(typed, theirs, ours)
+        takes_value = flag in ours or theirs[flag].nargs != 0
+        if takes_value and not equals:
+            if not words or words[0].startswith("--"):
+                raise UsageError(f"{typed} needs a value")
+            value = words.pop(0)
+        if flag in ours:
+            given[ours[flag]] = our.Given(value, typed)
+        else:
+            flags.append(f"{flag}={value}" if takes_value or equals else flag)
+    return flags, given, words
+
+
+def _complete(typed: str, theirs: Mapping[str, argparse.Action], ours: Mapping[str, str]) -> str:
+    """The flag that is meant. An abbreviation that torchrun accepts keeps its meaning."""
+    if typed in theirs or typed in ours:
+        return typed
+    for meanings in ({flag: action.dest for flag, action in theirs.items()}, ours):
+        matches = {meaning: flag for flag, meaning in reversed(list(meanings.items())) if flag.startswith(typed)}
+        if len(matches) > 1:
+            raise UsageError(f"{typed} could be any of {', '.join(sorted(matches.values()))}")
+        if matches:
+            return matches.popitem()[1]
+    close = difflib.get_close_matches(typed, [*ours, *theirs], n=1, cutoff=0.7)
+    hint = f"did you mean {close[0]}?" if close else "the script's own flags go after the script"
+    raise UsageError(f"unknown flag {typed}; {hint}")
+
+
+def _flags_from_file(in_file: Mapping[str, our.Given], by_name: Mapping[str, argparse.Action]) -> Iterator[str]:
+    for name, given in in_file.items():
+        if name in our.FIELDS or f"PET_{name.upper()}" in os.environ:
+            continue
+        flag = our.flag_of(name)
+        if by_name[name].nargs != 0:
+            yield f"{flag}={given.text}"
+        elif given.text.lower() in ("true", "yes", "on", "1"):
+            yield flag
+        elif given.text.lower() not in ("false", "no", "off", "0"):
+            raise UsageError(f"{given.place} is {given.text!r}: expected true or false")
+
+
+def _interpret(args: argparse.Namespace, settings: our.Settings, typed: set[str]) -> Job:
+    typed |= {name for name in vars(args) if f"PET_{name.upper()}" in os.environ}
+    step = slurm.current_step(os.environ)
+    aimed = bool(typed & {"rdzv_endpoint", "master_addr", "master_port"})
+    by_slurm = step is not None and step.nodes > 1 and not aimed and not args.standalone
+    if step and by_slurm and "nnodes" not in typed:
+        args.nnodes = str(step.nodes)
+    with _as_usage_error("--nnodes takes N or MIN:MAX: "):
+        _, max_nodes = torchrun.parse_min_max_nnodes(args.nnodes)
+    run_name = None if args.standalone or args.rdzv_id == "none" else args.rdzv_id
+
+    # The defaults that torchrun's `run` fills in before it reads its flags.
+    bare = args.rdzv_backend == "static" and not args.rdzv_endpoint and args.master_port is None
+    if args.standalone or (bare and max_nodes == 1 and not by_slurm):
+        args.rdzv_backend, args.rdzv_endpoint, args.rdzv_id = "c10d", "localhost:0", str(uuid.uuid4())
+    args.master_port = args.master_port or 29500
+    if args.rdzv_backend not in ("static", "c10d"):
+        raise UsageError(f"--rdzv-backend {args.rdzv_backend} is not supported; use c10d, with any node as endpoint")
+
+    trial = copy.copy(args)
+    trial.log_dir = os.devnull  # or torchrun would make a temporary folder
+    with _as_usage_error():
+        config, entrypoint, words = torchrun.config_from_args(trial)
+        endpoint = None if by_slurm else parse_rendezvous_endpoint(config.rdzv_endpoint, 29400)
+    if config.nproc_per_node < 1:
+        raise UsageError(f"--nproc-per-node is {args.nproc_per_node}: this node would have no workers")
+    if settings.node_multiple > max_nodes or max_nodes - max_nodes % settings.node_multiple < config.min_nodes:
+        raise UsageError(f"--nnodes {args.nnodes} allows no multiple of --node-multiple {settings.node_multiple}")
+    if max_nodes > 1 and endpoint and not endpoint[1]:
+        raise UsageError("--nnodes above 1 needs an endpoint that the others can find: drop --standalone or port 0")
+    static = args.rdzv_backend == "static" and not by_slurm
+    command = [entrypoint, *words] if isinstance(entrypoint, str) else [sys.executable, "-u", *words]
+    _check_exists(args)
+    if settings.resume_from:
+        resolve_checkpoint(settings.resume_from)
+    return Job(
+        settings=settings,
+        config=config,
+        args=args,
+        command=command,
+        program=_program(args, command),
+        endpoint=endpoint,
+        clustered=by_slurm or max_nodes > 1 or args.node_rank > 0 or (not static and bool(endpoint and endpoint[1])),
+        run_name=slurm.run_name(os.environ) or run_name,
+        preferred_seat=args.node_rank if static else step.node if step and by_slurm else None,
+        stop_signals=_signals(args.signals_to_handle),
+    )
+
+
+def _program(args: argparse.Namespace, command: list[str]) -> Program | None:
+    if (args.no_python and not args.run_path) or command[0] != sys.executable:
+        return None
+    is_module = args.module and not args.run_path
+    return Program(args.training_script, is_module, [os.fsencode(word) for word in args.training_script_args])
+
+
+def _check_exists(args: argparse.Namespace) -> None:
+    script = args.training_script
+    if args.no_python and not args.run_path:
+        if shutil.which(script) is None:
+            raise UsageError(f"cannot run {script}: it is not an executable file, here or on PATH")
+    elif (args.run_path or not args.module) and not Path(script).exists():
+        raise UsageError(f"cannot run {script}: there is no such file")
+
+
+def _signals(names: str) -> list[signal.Signals]:
+    try:
+        listed = [signal.Signals[name.strip().upper()] for name in names.split(",") if name.strip()]
+    except KeyError as error:
+        raise UsageError(f"--signals-to-handle names {error}, which is no signal") from None
+    return list({*listed, signal.SIGUSR1} - {signal.SIGKILL, signal.SIGSTOP})
+
+
+def _fail(message: str) -> NoReturn:
+    raise UsageError(message)
+
+
+@contextlib.contextmanager
+def _as_usage_error(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, AssertionError, RuntimeError, OSError) as error:
+        raise UsageError(f"{prefix}{error}") from error

@@ -1,0 +1,1 @@
+"""The leader: the one agent that decides for the job and keeps its ledger."""

@@ -1,0 +1,291 @@
+"""One start of the job's workers, followed until it finishes, fails or is stopped."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from goodput.checkpoint.cadence import Cadence
+from goodput.checkpoint.memory import Version
+from goodput.console import plural, say
+from goodput.errors import GoodputError
+from goodput.harness import messages as m
+from goodput.harness.job import Job
+from goodput.harness.leader import blame
+from goodput.harness.leader.cluster import Cluster, Member
+from goodput.harness.leader.saver import Saver
+from goodput.harness.loop import spawn
+from goodput.harness.policy import Fault, Reach
+from goodput.harness.recorder import Recorder
+from goodput.harness.timeline import Timeline
+from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Outdated, Source, Taken
+from goodput.ledger.events import AttemptStarted
+
+_WAIT_FOR_A_CAUSE = 1.5
+_WAIT_FOR_ALL_TO_FINISH = 30.0
+
+Ending = Fault | Literal["finished", "stopped", "outdated"]
+
+
+@dataclass
+class Context:
+    """What every attempt of a leader has in common."""
+
+    job: Job
+    cluster: Cluster
+    recorder: Recorder
+    saver: Saver
+    cadence: Cadence
+    warn: Callable[[str], None]
+    stop_signal: int | None = None
+    """Set when the job is to stop. 0 if it is to start again at once, in other seats."""
+
+
+class Attempt:
+    def __init__(self, context: Context, seats: list[str], since: float | None) -> None:
+        """`since` is when training was interrupted, if it was."""
+        self._context, self._cluster, self._since = context, context.cluster, since
+        self.number = context.recorder.books.attempts
+        self.seats = seats
+        self._members = {name: self._cluster.members[name] for name in seats}
+        self.ranks_of: dict[str, range] = {}
+        self.world_size = 0
+        for name, member in self._members.items():
+            self.ranks_of[name] = range(self.world_size, self.world_size + member.hello.workers)
+            self.world_size += member.hello.workers
+        self.node_of = {rank: name for name, ranks in self.ranks_of.items() for rank in ranks}
+        self._started = time.monotonic()
+        self._timeline = Timeline(context.recorder, len(seats), self._started)
+        self._seat_of = {name: seat for seat, name in enumerate(seats)}
+        self._source: Source | None = None
+        self._warm = False
+        self._began: dict[int, Began] = {}
+        self._failures: list[m.Failed] = []
+        self._exits: list[m.Exited] = []
+        self._lost: list[Member] = []
+        self._outdated = False
+        self._left = False
+        self._costs: dict[Version, float] = {}
+        self._parting: dict[int, Version] = {}  # ranks that wait to be dismissed, and with which snapshot
+        self._last: Version | None = None
+        self._closed = False
+
+    @property
+    def step(self) -> int | None:
+        """The next step to do, as far as the leader has heard."""
+        began = next(iter(self._began.values()), None)
+        return None if began is None else (began.step or 0) + self._timeline.done
+
+    @property
+    def attached(self) -> bool:
+        """Whether every rank saves through goodput, and so can stop at an agreed step."""
+        return len(self._began) == self.world_size and self._began[0].source != "script"
+
+    @property
+    def stepping(self) -> bool:
+        return self._timeline.done > 0
+
+    @property
+    def reach(self) -> Reach:
+        counted = any(began.step is not None for began in self._began.values())
+        step = self.step if self._timeline.done else None
+        return Reach(step, time.monotonic() - self._started, counted, self._warm)
+
+    async def start(self, source: Source | None, restart_count: int, *, cold: bool) -> None:
+        context, self._source = self._context, source
+        books, starts = context.recorder.books, {}
+        if opened := (await self._ask({self.seats[0]: m.OpenStore()})).get(self.seats[0]):
+            for seat, name in enumerate(self.seats):
+                starts[name] = m.Start(
+                    attempt=self.number,
+                    restart_count=restart_count,
+                    seat=seat,
+                    seats=len(self.seats),
+                    first_rank=self.ranks_of[name].start,
+                    world_size=self.world_size,
+                    master=msgspec.convert(opened.value, m.Address),
+                    source=source,
+                    had_steps=books.step > 0,
+                    counter_offset=books.counter_offset,
+                    snapshot_every=context.cadence.every,
+                    cold=cold,
+                )
+        self._warm = any(reply.value for reply in (await self._ask(starts)).values())
+        context.recorder.record(
+            AttemptStarted(
+                time=context.recorder.time(self._started),
+                attempt=self.number,
+                nodes=self.seats,
+                world_size=self.world_size,
+                warm=self._warm,
+                observed=context.job.program is not None,
+            )
+        )
+
+    async def watch(self) -> Ending:
+        context = self._context
+        await self._until(lambda: context.stop_signal is not None)
+        if not self._is_over():
+            await self._stop()
+        if context.saver.fatal:
+            raise GoodputError(context.saver.fatal)
+        if self._outdated:
+            return "outdated"
+        if not context.stop_signal and (self._failures or self._lost):
+            return await self._fault()
+        finished = context.stop_signal is None or (self._all_exited_cleanly() and self._has_finished())
+        return "finished" if finished else "stopped"
+
+    async def halt(self) -> None:
+        """End the workers, and close the attempt's part of the ledger."""
+        if not self._closed:
+            newest = self._context.saver.catalog.furthest
+            failed = {failure.rank for failure in self._failures}
+            wanted = newest and failed and failed <= self._context.saver.catalog.copies(newest).keys()
+            order = m.Halt(newest.step if newest and wanted and newest.attempt == self.number else None)
+            await self._cluster.ask({name: order for name, was in self._members.items() if was.state != "lost"})
+            self._closed = True
+            self._timeline.close()
+
+    def tick(self) -> None:
+        if not self._closed:
+            self._timeline.advance(time.monotonic())
+
+    def lost(self, member: Member) -> None:
+        if self._members.get(member.name) is member:
+            self._lost.append(member)
+
+    def hear(self, member: Member, report: m.Progress | m.Noted | m.Failed | m.Exited) -> None:
+        if report.attempt != self.number or self._closed:
+            return
+        match report:
+            case m.Progress():
+                for row in report.rows:
+                    row.time = member.on_our_clock(row.time)
+                self._timeline.add(self._seat_of[member.name], report.rows)
+            case m.Noted():
+                self._noted(member, report.rank, report.note)
+            case m.Failed():
+                self._failures.append(replace(report, at=member.on_our_clock(report.at)))
+            case m.Exited():
+                self._exits.append(report)
+
+    def _noted(self, member: Member, rank: int, note: Note) -> None:
+        match note:
+            case Began():
+                self._began[rank] = note
+                self._timeline.began(replace(note, at=member.on_our_clock(note.at)))
+                if len(self._began) == self.world_size:
+                    self._announce(note)
+            case Taken():
+                self._taken(member, rank, note)
+            case Left():
+                self._left = True
+            case Outdated(variable):
+                self._outdated = True
+                self._context.warn(f"restarting cold: the script now sets {variable} differently")
+
+    def _taken(self, member: Member, rank: int, note: Taken) -> None:
+        context, version = self._context, note.held.version
+        context.saver.diverged |= note.diverged
+        self._costs[version] = max(note.cost, self._costs.get(version, 0.0))
+        if note.last:
+            if not self._parting:
+                spawn(self._dismiss())
+            self._parting[rank] = version
+        if context.saver.taken(member.name, note.held):
+            self._timeline.snapshotted(version.step)
+            if not note.last and context.cadence.observe(self._costs[version], note.step_seconds):
+                self._cluster.tell(self.seats, m.SetCadence(context.cadence.every))
+            self._costs = {later: cost for later, cost in self._costs.items() if later > version}
+
+    async def _dismiss(self) -> None:
+        """Let the ranks go once their last snapshot is whole and, if it ends training, durable."""
+        saver = self._context.saver
+        stopping = self._context.stop_signal is not None
+        await self._until(lambda: len(self._parting) == self.world_size, None if stopping else _WAIT_FOR_ALL_TO_FINISH)
+        version = max(self._parting.values())
+        if len({version.step for version in self._parting.values()}) > 1:
+            self._context.warn("the ranks finished at different steps, so the last one that they shared is kept")
+        if version.final and saver.catalog.is_complete(version):
+            await saver.make_durable()
+        self._last, ranks, self._parting = version, list(self._parting), {}
+        if not self._closed:
+            self._cluster.tell(self.seats, m.Dismiss(ranks))
+        self._cluster.changes.notify()
+
+    async def _stop(self) -> None:
+        context = self._context
+        number, grace = context.stop_signal or signal.SIGTERM, context.job.shutdown_timeout
+        if not self.attached:  # the script has its own way to save, or is still starting
+            self._cluster.tell(self.seats, m.Forward(number))
+
+            def settled() -> bool:
+                # A rank that has attached outlives the signal, and would wait in vain for one that did not.
+                broken = bool(self._exits) and any(began.source != "script" for began in self._began.values())
+                return self.attached or broken or bool(self._lost) or len(self._exits) == self.world_size
+
+            await self._cluster.changes.until(settled, grace)
+        if self.attached and not self._is_over():
+            held = await self._cluster.ask(dict.fromkeys(self.seats, m.Hold()))
+            self._cluster.tell(self.seats, m.StopAt(max((reply.value for reply in held.values()), default=0) + 1))
+            await self._until(lambda: self._last or self._left or self._exits)
+            if context.stop_signal or self._has_finished():
+                saving = spawn(context.saver.make_durable())  # while the workers wind down
+                if number == signal.SIGINT and self._has_finished():
+                    self._cluster.tell(self.seats, m.Forward(number))
+                await self._until(lambda: False, grace)
+                saving.cancel()
+
+    async def _fault(self) -> Fault:
+        deadline = time.monotonic() + _WAIT_FOR_A_CAUSE
+        while not (self._lost or blame.is_conclusive(self._failures)):
+            silent = any(member.missed > 1 for member in self._members.values())
+            if not silent and (time.monotonic() > deadline or len(self._exits) == self.world_size):
+                break
+            await self._cluster.changes.until(lambda: self._lost or blame.is_conclusive(self._failures), 0.05)
+        if self._lost:
+            ranks_of = {member.name: self.ranks_of[member.name] for member in self._lost}
+            return blame.node_loss(ranks_of, self.step, min(member.heard_at for member in self._lost))
+        return blame.blame(self._failures, self._exits, self.node_of)
+
+    def _announce(self, began: Began) -> None:
+        if began.step is None or (began.source in ("none", "script") and self._since is None):
+            return
+        where = {"memory": " from memory", "script": " from its own checkpoint" if began.step else ""}
+        source = f" from {self._source.folder}" if isinstance(self._source, FromStorage) else ""
+        message = f"resumed at step {began.step}{where.get(began.source, source)}"
+        if self._since is not None:
+            lost = max(self._context.recorder.books.step - began.step, 0)
+            message += f" in {time.monotonic() - self._since:.1f} s; {plural(lost, 'step')} lost"
+        say(message)
+
+    async def _ask(self, orders: "dict[str, m.Start] | dict[str, m.OpenStore]") -> dict[str, m.Reply]:
+        replies = await self._cluster.ask(orders)
+        if problem := next((reply.error for reply in replies.values() if reply.error), None):
+            raise GoodputError(problem)
+        return replies
+
+    async def _until(
+        self,
+        condition: Callable[[], object],
+        patience: float | None = None,
+        *,
+        despite_failures: bool = False,
+    ) -> None:
+        """Wait for a condition, or for the attempt to be over."""
+        await self._cluster.changes.until(lambda: self._is_over() or condition(), patience)
+
+    def _is_over(self) -> bool:
+        ended = self._failures or self._lost or self._outdated or self._closed or self._context.saver.fatal
+        return bool(ended) or len(self._exits) == self.world_size
+
+    def _has_finished(self) -> bool:
+        return self._left or (self._last is not None and self._last.final)
+
+    def _all_exited_cleanly(self) -> bool:
+        return len(self._exits) == self.world_size and not any(exit_.code for exit_ in self._exits)

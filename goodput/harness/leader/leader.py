@@ -1,0 +1,277 @@
+"""The story of a job: gather nodes, restore, run an attempt, decide, and go round again."""
+
+import signal
+import sys
+import time
+from collections import OrderedDict
+
+import msgspec
+
+from goodput.checkpoint.cadence import Cadence
+from goodput.checkpoint.storage import CheckpointDir
+from goodput.console import plural, printable, say
+from goodput.errors import GoodputError
+from goodput.harness import messages as m
+from goodput.harness import policy
+from goodput.harness.job import Job
+from goodput.harness.leader import blame
+from goodput.harness.leader.attempt import Attempt, Context
+from goodput.harness.leader.cluster import Cluster, Member
+from goodput.harness.leader.saver import Saver
+from goodput.harness.leader.seating import Seating
+from goodput.harness.leader.sources import Sources
+from goodput.harness.loop import spawn
+from goodput.harness.policy import Decision, Fault, History, Reach
+from goodput.harness.recorder import Recorder
+from goodput.harness.spawn.recipe import Recipe
+from goodput.harness.worker.protocol import Signalled, Warned
+from goodput.ledger.events import Action, Ended, Incident, IncidentKind, Saving, Status
+from goodput.status import NodeStatus
+
+_WARNINGS_REMEMBERED = 256
+_WAIT_FOR_SURVIVORS = 2.0
+
+
+class Leader:
+    def __init__(self, job: Job, cluster: Cluster, recorder: Recorder, checkpoints: CheckpointDir, run_id: str) -> None:
+        self._job, self._cluster, self._recorder = job, cluster, recorder
+        self._saver = Saver(job.settings, checkpoints, run_id, cluster, recorder, self._warn)
+        self._sources = Sources(checkpoints, run_id, cluster, self._saver, recorder)
+        self._seating = Seating(job, cluster, recorder)
+        cadence = Cadence(job.settings.snapshot_every, job.settings.checkpoint_every)
+        self._context = Context(job, cluster, recorder, self._saver, cadence, self._warn)
+        self._history = History(restarts=recorder.books.restarts)
+        self._attempt: Attempt | None = None
+        self._interrupted_at: float | None = None
+        self._vacate: list[str] = []
+        self._cold = False
+        self._warmed: set[str] = set()
+        self._said: OrderedDict[str, None] = OrderedDict()
+        self.beat = 0
+        self.error: GoodputError | None = None
+        cluster.on_report, cluster.on_lost = self._hear, self._lose
+
+    async def lead(self, predecessor: tuple[str, float] | None) -> m.Leave:
+        """`predecessor` is the leader that this one replaces in mid-job, and when it was last heard."""
+        try:
+            status = await self._take_over(*predecessor) if predecessor else None
+            while status is None:
+                status = await self._run_attempt()
+        except GoodputError as error:
+            say(str(error))
+            status, self.error = "failed", error
+            if self._attempt:
+                await self._attempt.halt()
+        return await self._end(status)
+
+    def tick(self) -> None:
+        self.beat += 1
+        self._cluster.count_beat()
+        self._recorder.keep_alive()
+        self._saver.write_if_due()
+        if (attempt := self._attempt) is None:
+            return
+        attempt.tick()
+        if attempt.stepping and self._context.stop_signal is None:
+            self._warm_spares(attempt)
+            if self._seating.could_grow() and attempt.attached:
+                self._plan_stop(0, "drain", "nodes_joined", "resize", "more nodes have come; growing at the next step")
+
+    def drain(self, node: str) -> None:
+        if (member := self._cluster.members.get(node)) is None or member.state != "ready":
+            return
+        member.state = "drained"
+        if self._attempt and node in self._attempt.seats:
+            action: Action = "replace_node" if self._seating.without([node]).can_replace else "resize"
+            self._plan_stop(0, "drain", "requested", action, f"draining {node} at the next step", node)
+
+    def nodes(self) -> list[NodeStatus]:
+        ranks_of = self._attempt.ranks_of if self._attempt else {}
+        known = {name: member.state for name, member in self._cluster.members.items()}
+        states = dict.fromkeys(self._recorder.books.lost_nodes, "lost") | known
+        return [
+            NodeStatus(name, "active", list(ranks_of[name]))
+            if state != "lost" and name in ranks_of
+            else NodeStatus(name, "spare" if state == "ready" else "drained" if state == "drained" else "lost", [])
+            for name, state in sorted(states.items())
+        ]
+
+    def abandon(self) -> None:
+        """Another agent leads now."""
+        self._saver.cancel()
+
+    async def _run_attempt(self) -> Status | None:
+        """The job's status if this ends it."""
+        context, books = self._context, self._recorder.books
+        if not await self._seating.gather(lambda: context.stop_signal, self._vacate):
+            return self._short_of_nodes()
+        self._saver.seats, self._vacate = self._seating.seats, []
+        attempt = self._attempt = Attempt(context, self._seating.seats, self._interrupted_at)
+        source = await self._sources.choose()
+        if context.stop_signal:
+            return "stopped"
+        context.stop_signal = None
+        await attempt.start(source, books.attempts - books.first_attempt, cold=self._cold)
+        ending = await attempt.watch()
+        noticed, self._cold = time.monotonic(), ending == "outdated"
+        await attempt.halt()
+        self._attempt, self._interrupted_at = None, noticed
+        if isinstance(ending, Fault):
+            return self._recover(ending, attempt.reach, noticed)
+        if ending == "finished":
+            return "succeeded"
+        return "stopped" if context.stop_signal else None
+
+    def _recover(self, fault: Fault, reach: Reach, noticed: float) -> Status | None:
+        pool = self._seating.without(fault.nodes)
+        decision = policy.decide(fault, reach, self._history, pool, self._job.settings.max_restarts)
+        self._history, self._cold = decision.history, decision.cold
+        self._interrupted_at = fault.began or noticed
+        self._record(fault, decision, noticed)
+        if fault.traceback and self._is_news(f"traceback {fault.signature}"):
+            sys.stderr.write(printable(fault.traceback))
+        say(f"{fault.headline}; {decision.reason}")
+        for member in (self._cluster.members.get(name) for name in fault.nodes):
+            if member and member.state == "ready" and decision.retire:
+                member.state = "drained"
+            elif member and decision.bench:
+                member.benched, self._vacate = True, [member.name]
+        ends: dict[Action, Status] = {"stop": "failed", "requeue": "stopped"}
+        return ends.get(decision.action)
+
+    async def _take_over(self, predecessor: str, last_heard: float) -> Status | None:
+        books, noticed = self._recorder.books, time.monotonic()
+        members, seats = self._cluster.members, self._seating.seats
+        expected = {*seats} - {predecessor}
+        # Spares are on their way too, and the job would shrink or wait without them.
+        await self._cluster.changes.until(
+            lambda: expected <= members.keys() and len(members) >= len(seats), _WAIT_FOR_SURVIVORS
+        )
+        workers = self._job.config.nproc_per_node
+        gone = {name: range(i * workers, (i + 1) * workers) for i, name in enumerate(seats) if name not in members}
+        fault = blame.node_loss(gone or {predecessor: ()}, books.step, last_heard)
+        return self._recover(fault, Reach(books.step, policy.LONG_ATTEMPT), noticed)
+
+    def _short_of_nodes(self) -> Status:
+        if self._context.stop_signal:
+            return "stopped"
+        problem = f"only {plural(len(self._seating.available()), 'node')} of {self._seating.size.least} joined in time"
+        if not self._seating.seats:
+            raise GoodputError(f"{problem}; do all of them reach this one, and share its run directory?")
+        say(f"{problem}; stopping with the state saved")
+        return "stopped"
+
+    async def _end(self, status: Status) -> m.Leave:
+        recorder = self._recorder
+        if self._saver.has_unsaved:
+            recorder.record(Saving(time=recorder.time()))
+        saved = await self._saver.make_durable()
+        if not saved:
+            say("the newest state is not on storage; it stays in this machine's memory for the same command to resume")
+            status = "failed"
+        elif status == "stopped":
+            step = self._saver.durable[0]
+            say(f"stopped{f' with step {step} saved' if step >= 0 else ''}; run the same command to resume")
+        recorder.record(Ended(time=recorder.time(), status=status))
+        return m.Leave(status, keep_snapshots=not saved)
+
+    def _hear(self, member: Member, report: m.Report) -> None:
+        match report:
+            case m.Hello(held=held):
+                if self._sources.has_chosen:  # whatever it holds is from a past that the job has left
+                    self._cluster.tell([member.name], m.Release(list({each.version for each in held})))
+                else:
+                    for each in held:
+                        self._saver.catalog.add(member.name, each)
+                self._pulse(member)
+            case m.Beat():
+                self._pulse(member)
+            case m.Interrupted(number) | m.Noted(note=Signalled(number)):
+                self._interrupted(member, number)
+            case m.Noted(note=Warned(text)):
+                self._warn(text)
+            case m.Progress() | m.Noted() | m.Failed() | m.Exited() if self._attempt:
+                self._attempt.hear(member, report)
+
+    def _pulse(self, member: Member) -> None:
+        self._cluster.tell([member.name], m.Pulse(self.beat, self._recorder.time()))
+
+    def _lose(self, member: Member) -> None:
+        self._saver.catalog.drop_node(member.name)
+        self._warmed.discard(member.name)
+        if self._attempt:
+            self._attempt.lost(member)
+
+    def _interrupted(self, member: Member, number: int) -> None:
+        if member.name not in self._seating.seats and member.name != self._cluster.own_name:
+            self._cluster.tell([member.name], m.Leave("stopped", keep_snapshots=True))  # only a spare is going
+            self._cluster.lose(member)
+        elif not self._context.stop_signal:
+            name = signal.Signals(number).name
+            again = " (Ctrl-C again to end at once)" if number == signal.SIGINT else ""
+            self._plan_stop(number, "preemption", name.lower(), "stop", f"{name} on {member.name}: stopping{again}")
+
+    def _plan_stop(
+        self,
+        number: int,
+        kind: IncidentKind,
+        cause: str,
+        action: Action,
+        message: str,
+        node: str | None = None,
+    ) -> None:
+        self._context.stop_signal = number or self._context.stop_signal or 0
+        attempt = self._attempt
+        self._recorder.record(
+            Incident(
+                time=self._recorder.time(),
+                kind=kind,
+                cause=cause,
+                action=action,
+                planned=True,
+                step=attempt.step if attempt else None,
+                role=self._job.config.role,
+                ranks=list(attempt.ranks_of[node]) if attempt and node else [],
+                nodes=[node] if node else [],
+            )
+        )
+        say(message)
+        self._cluster.changes.notify()
+
+    def _record(self, fault: Fault, decision: Decision, noticed: float) -> None:
+        self._recorder.record(
+            Incident(
+                time=self._recorder.time(noticed),
+                undetected=max(noticed - (fault.began or noticed), 0.0),
+                kind=fault.kind,
+                cause=fault.cause,
+                action=decision.action,
+                step=fault.step,
+                role=self._job.config.role,
+                ranks=fault.ranks,
+                nodes=fault.nodes,
+                evidence=fault.evidence,
+            )
+        )
+
+    def _warm_spares(self, attempt: Attempt) -> None:
+        async def pass_recipe(spares: list[str]) -> None:
+            for reply in (await self._cluster.ask({attempt.seats[0]: m.GetRecipe()})).values():
+                if reply.value:
+                    self._cluster.tell(spares, m.WarmUp(msgspec.convert(reply.value, Recipe)))
+
+        if cold := [name for name in self._seating.spares() if name not in self._warmed]:
+            self._warmed.update(cold)
+            spawn(pass_recipe(cold))
+
+    def _warn(self, text: str) -> None:
+        """Many ranks, and many attempts, say the same thing with other numbers in it."""
+        if self._is_news(text.translate(dict.fromkeys(b"0123456789"))):
+            say(text)
+
+    def _is_news(self, key: str) -> bool:
+        news = key not in self._said
+        self._said[key] = None
+        if len(self._said) > _WARNINGS_REMEMBERED:
+            self._said.popitem(last=False)
+        return news

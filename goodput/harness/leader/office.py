@@ -1,0 +1,122 @@
+"""A term as leader: all that surrounds the `Leader`, from its lease and its endpoint to its last order."""
+
+import asyncio
+import contextlib
+import sys
+from dataclasses import dataclass
+
+from goodput.checkpoint.storage import CheckpointDir
+from goodput.console import say
+from goodput.dashboards import exporter
+from goodput.errors import GoodputError
+from goodput.harness import messages as m
+from goodput.harness.job import Job
+from goodput.harness.leader.cluster import Cluster
+from goodput.harness.leader.leader import Leader
+from goodput.harness.lease import Lease, write_lease
+from goodput.harness.loop import off_loop, spawn
+from goodput.harness.recorder import Recorder
+from goodput.rundir import RunDir
+from goodput.status import Roster, take_drain_requests, write_roster
+
+_FAREWELL = 3.0
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """The leader that this agent followed until it went silent."""
+
+    name: str
+    heard_at: float
+    clock_offset: float | None
+
+
+class Office:
+    def __init__(self, job: Job, run_dir: RunDir, run_id: str, cluster: Cluster, recorder: Recorder) -> None:
+        self._job, self._run_dir, self._cluster, self._recorder = job, run_dir, cluster, recorder
+        checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
+        self._leader = Leader(job, cluster, recorder, checkpoints, run_id)
+        self._metrics_url: str | None = None
+        self._roster: Roster | None = None
+        self.cut_off = False
+
+    @property
+    def error(self) -> GoodputError | None:
+        return self._leader.error
+
+    async def hold(self, began: float, host: str, predecessor: Predecessor | None) -> m.Leave | None:
+        """Lead until the job ends. None if another agent has taken over, or this one is cut off and should let one."""
+        resume_from = self._job.settings.resume_from
+        self._recorder.launch(
+            began,
+            self._cluster.own_name,
+            sys.argv,
+            resume_from,
+            takeover=predecessor is not None,
+        )
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._recorder.close)
+            self._serve_metrics(stack, host)
+            metrics = f"; metrics at {self._metrics_url}" if self._metrics_url else ""
+            say(f"{'taking over' if predecessor else 'run directory'} {self._run_dir.path}{metrics}")
+            leading = asyncio.create_task(
+                self._leader.lead((predecessor.name, predecessor.heard_at) if predecessor else None)
+            )
+            duties = [spawn(self._beat()), spawn(self._tend_run_dir())]
+            try:
+                await asyncio.wait([leading, *duties], return_when=asyncio.FIRST_COMPLETED)
+                return leading.result() if leading.done() else None
+            finally:
+                for task in (leading, *duties):
+                    task.cancel()
+                self._leader.abandon()
+
+    async def see_off(self, leave: m.Leave) -> None:
+        others = [name for name in self._cluster.members if name != self._cluster.own_name]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL):  # whoever misses this reads it in the lease
+                await self._cluster.ask(dict.fromkeys(others, leave))
+
+    async def _beat(self) -> None:
+        """Returns if this agent, rather than all the others, seems to be the one that is cut off."""
+        while True:
+            await asyncio.sleep(self._job.beat)
+            others = [member for member in self._cluster.present() if member.name != self._cluster.own_name]
+            if len(others) > 1 and min(member.missed for member in others) >= self._job.beats_to_miss - 1:
+                self.cut_off = True
+                return
+            self._leader.tick()
+
+    async def _tend_run_dir(self) -> None:
+        """Returns if a later epoch exists."""
+        while True:
+            roster = Roster(self._leader.nodes(), self._job.config.min_nodes, self._metrics_url)
+            if (drains := await off_loop(lambda: self._visit(roster))) is None:  # noqa: B023 - awaited at once
+                return
+            for node in drains:
+                self._leader.drain(node)
+            await asyncio.sleep(self._job.beat / 2 if self._job.clustered else 1.0)
+
+    def _visit(self, roster: Roster) -> list[str] | None:
+        run_dir, epoch = self._run_dir, self._recorder.epoch
+        if self._job.clustered:
+            with contextlib.suppress(OSError):
+                if run_dir.epoch_file(epoch + 1).exists():
+                    return None
+            write_lease(run_dir, epoch, Lease(self._leader.beat))
+        if roster != self._roster:
+            write_roster(run_dir, roster)
+            self._roster = roster
+        return take_drain_requests(run_dir) if self._job.clustered else []
+
+    def _serve_metrics(self, stack: contextlib.ExitStack, advertised: str) -> None:
+        settings = self._job.settings
+        host = settings.metrics_host or ("127.0.0.1" if self._job.is_on_one_machine else "0.0.0.0")
+        collector = exporter.BooksCollector(self._recorder.books, self._recorder.lock)
+        try:
+            port = stack.enter_context(exporter.serve(collector, host, settings.metrics_port or 0))
+        except OSError as error:
+            say(f"cannot serve metrics on {host}:{settings.metrics_port or 0} ({error.strerror}); training goes on")
+            return
+        shown = advertised if host in ("0.0.0.0", "::") else host
+        self._metrics_url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/metrics"

@@ -1,0 +1,209 @@
+"""Move the job's snapshots through the tiers: to a peer's memory, and to storage."""
+
+import asyncio
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from goodput.checkpoint.memory import Held, Version
+from goodput.checkpoint.retention import Stamp
+from goodput.checkpoint.storage import CheckpointDir
+from goodput.errors import DamagedError
+from goodput.harness import messages as m
+from goodput.harness.leader.catalog import Catalog
+from goodput.harness.leader.cluster import Cluster
+from goodput.harness.loop import off_loop, spawn
+from goodput.harness.recorder import Recorder
+from goodput.ledger.events import Checkpointed, CheckpointFailed
+from goodput.settings import Settings
+
+_RETRY_AFTER = 30.0
+_SLOW = 5.0  # a write that is quicker than this is not called slow, however short the interval
+
+
+class Saver:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoints: CheckpointDir,
+        run_id: str,
+        cluster: Cluster,
+        recorder: Recorder,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.catalog = Catalog()
+        self.durable = (-1, False)
+        """The step of the newest checkpoint, and whether it is final."""
+        self.diverged = False
+        self.seats: Sequence[str] = ()
+        self.fatal: str | None = None
+        self._settings, self._checkpoints, self._run_id = settings, checkpoints, run_id
+        self._cluster, self._recorder, self._warn = cluster, recorder, warn
+        self._pins: Counter[Version] = Counter()
+        self._copied: Version | None = None  # the newest that would survive the loss of any one node
+        self._copying: asyncio.Task[None] | None = None
+        self._writing: asyncio.Task[bool] | None = None
+        self._wrote_at = time.monotonic()
+        self._due_at = self._wrote_at + settings.checkpoint_every
+
+    @property
+    def newest(self) -> Version | None:
+        return next(iter(self.catalog.complete()), None)
+
+    @property
+    def has_unsaved(self) -> bool:
+        return (newest := self.newest) is not None and (newest.step, newest.final) > self.durable
+
+    def taken(self, node: str, held: Held) -> bool:
+        """Returns whether that snapshot is now complete."""
+        self.catalog.taken(node, held)
+        if complete := self.catalog.is_complete(held.version):
+            self._copy_newest()
+            self.write_if_due()
+        self._release()
+        return complete
+
+    def write_if_due(self) -> None:
+        now = time.monotonic()
+        if now < self._due_at or not self.has_unsaved:
+            return
+        if self._writing is None or self._writing.done():
+            self._start_writing()
+        elif now - self._wrote_at > _SLOW:
+            self._warn(
+                f"storage is slow: a checkpoint takes longer to write to {self._checkpoints.path} than "
+                "--checkpoint-every allows, so there will be fewer of them; training goes on"
+            )
+
+    async def make_durable(self) -> bool:
+        """Whether the newest complete snapshot, if there is one, is now a checkpoint."""
+        await self.settle()
+        if self.has_unsaved:
+            await asyncio.shield(self._start_writing())
+        return not self.has_unsaved
+
+    async def settle(self) -> None:
+        while self._writing and not self._writing.done():
+            await asyncio.wait([self._writing])
+
+    def start_again_from(self, version: Version | None) -> None:
+        """Release every snapshot that the next attempt would otherwise mistake for its own past."""
+        if self._copied and (version is None or self._copied > version):
+            self._copied = None
+        kept = {v for v in (version, self._copied, *self._pins) if v}
+        self._tell_all(self.catalog.pop_all_but(kept))
+
+    def cancel(self) -> None:
+        for task in (self._copying, self._writing):
+            if task:
+                task.cancel()
+
+    def _release(self) -> None:
+        self._tell_all(self.catalog.pop_needless([*self._pins, *filter(None, [self._copied])]))
+
+    def _tell_all(self, versions: list[Version]) -> None:
+        if versions:
+            self._cluster.tell(self._cluster.members, m.Release(versions))
+
+    def _unpin(self, version: Version) -> None:
+        self._pins -= Counter([version])
+        self._release()
+
+    def _start_writing(self) -> asyncio.Task[bool]:
+        version = self.newest
+        assert version is not None
+        self._pins[version] += 1
+        self._wrote_at = time.monotonic()
+        self._due_at = self._wrote_at + self._settings.checkpoint_every
+        self._writing = spawn(self._write(version, self.catalog.by_node(version)))
+        return self._writing
+
+    async def _write(self, version: Version, parts: dict[str, list[Held]]) -> bool:
+        recorder, checkpoints = self._recorder, self._checkpoints
+        stamp = Stamp(
+            step=version.step,
+            world_size=version.world_size,
+            run=self._run_id,
+            epoch=recorder.epoch,
+            attempt=version.attempt,
+        )
+        staging = checkpoints.staging(stamp)
+        try:
+            try:
+                replies = await self._cluster.ask({node: m.Write(str(staging), held) for node, held in parts.items()})
+            finally:
+                self._unpin(version)
+            for node in parts:
+                if problem := replies[node].error if node in replies else "the node was lost":
+                    raise OSError(f"on {node}: {problem}")
+            manifest = await off_loop(
+                lambda: checkpoints.commit(stamp, recorder.books.began, self._settings.keep_every)
+            )
+        except (OSError, DamagedError) as error:
+            await off_loop(lambda: shutil.rmtree(staging, ignore_errors=True))
+            self._failed(version, error)
+            return False
+        self.durable = version.step, version.final
+        seconds = time.monotonic() - self._wrote_at
+        recorder.record(Checkpointed(time=recorder.time(), step=version.step, seconds=seconds, size=manifest.size))
+        await self._prune(stamp)
+        self._cluster.changes.notify()
+        return True
+
+    def _failed(self, version: Version, error: Exception) -> None:
+        self._recorder.record(CheckpointFailed(time=self._recorder.time(), step=version.step, reason=str(error)))
+        self._due_at = min(self._due_at, time.monotonic() + _RETRY_AFTER)
+        if isinstance(error, DamagedError) and self.durable[0] < 0:
+            self.fatal = f"no checkpoint can be committed: {error}"  # better now than at the first resume
+        else:
+            self._warn(f"the checkpoint of step {version.step} was not written ({error}); earlier ones are intact")
+        self._cluster.changes.notify()
+
+    async def _prune(self, stamp: Stamp) -> None:
+        if self.diverged:
+            self._warn("a recorded loss was not finite, so no checkpoint is pruned from here on")
+            return
+        try:
+            await off_loop(lambda: self._checkpoints.prune(stamp, self._settings.keep))
+        except OSError as error:
+            self._warn(f"old checkpoints cannot be pruned ({error.strerror})")
+
+    def _copy_newest(self) -> None:
+        if len(self._cluster.members) > 1 and (self._copying is None or self._copying.done()):
+            self._copying = spawn(self._copy())
+
+    async def _copy(self) -> None:
+        while (version := self.newest) and version != self._copied and (orders := self._fetches(version)):
+            self._pins[version] += 1
+            replies = await self._cluster.ask(orders)
+            for node, reply in replies.items():
+                for held in msgspec.convert(reply.value or [], list[Held]):
+                    self.catalog.add(node, held)
+            copied = self.catalog.is_complete(version) and all(
+                len(n) > 1 for n in self.catalog.copies(version).values()
+            )
+            self._copied = version if copied else self._copied
+            self._unpin(version)
+            if not copied:
+                for node, reply in replies.items():
+                    if reply.error and "space" in reply.error:
+                        self._warn(f"{node} cannot keep a copy of its peer's snapshots ({reply.error})")
+                return
+
+    def _fetches(self, version: Version) -> dict[str, m.Order]:
+        """Each seat keeps the snapshots of the one before it. A lone node's go to a spare."""
+        members = self._cluster.members
+        ring = list(self.seats)
+        if len(ring) == 1:
+            ring += [member.name for member in members.values() if member.state == "ready" and member.name not in ring][
+                :1
+            ]
+        orders: dict[str, m.Order] = {}
+        for node, held in self.catalog.by_node(version).items():
+            if node not in ring or len(ring) < 2 or not (address := members[node].hello.address):
+                return {}
+            orders[ring[(ring.index(node) + 1) % len(ring)]] = m.Fetch(address, held)
+        return orders

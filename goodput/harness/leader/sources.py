@@ -1,0 +1,110 @@
+"""Find what an attempt restores: the newest step of which every shard is intact in some tier."""
+
+from pathlib import Path
+
+from goodput.checkpoint.choosing import Choice
+from goodput.checkpoint.manifest import is_dcp_folder
+from goodput.checkpoint.memory import Version
+from goodput.checkpoint.storage import CheckpointDir
+from goodput.console import say
+from goodput.errors import DamagedError
+from goodput.harness import messages as m
+from goodput.harness.leader.cluster import Cluster
+from goodput.harness.leader.saver import Saver
+from goodput.harness.loop import off_loop
+from goodput.harness.recorder import Recorder
+from goodput.harness.worker.protocol import FromMemory, FromStorage, Place, Source
+
+
+class Sources:
+    def __init__(
+        self, checkpoints: CheckpointDir, run_id: str, cluster: Cluster, saver: Saver, recorder: Recorder
+    ) -> None:
+        self._checkpoints, self._run_id = checkpoints, run_id
+        self._cluster, self._saver, self._recorder = cluster, saver, recorder
+        self.has_chosen = False
+
+    async def choose(self) -> Source | None:
+        """None for a fresh start. Raises DamagedError rather than start afresh over damaged checkpoints."""
+        if not self.has_chosen:
+            await off_loop(self._checkpoints.clear_leftovers)
+            newest = (await self._choice()).newest_step
+            self._saver.durable = newest, newest >= 0
+            if self._recorder.books.resumed_from.epoch == self._recorder.epoch:
+                self._saver.start_again_from(None)  # --resume-from outranks what a killed launch left in memory
+        # Storage is not touched on the way to a snapshot, so it may be as slow as it likes.
+        source: Source | None = await self._from_memory(at_least=self._saver.durable[0])
+        if source is None:
+            await self._saver.settle()
+            source = await self._from_storage()
+        self.has_chosen = True
+        self._saver.start_again_from(source.version if isinstance(source, FromMemory) else None)
+        return source
+
+    async def _choice(self) -> Choice:
+        resumed_from = self._recorder.books.resumed_from
+        return await off_loop(lambda: Choice(self._checkpoints, self._run_id, self._recorder.epoch, resumed_from))
+
+    async def _from_memory(self, at_least: int) -> FromMemory | None:
+        for version in self._saver.catalog.complete():
+            if version.step >= at_least and await self._is_intact(version):
+                members, copies = self._cluster.members, self._saver.catalog.copies(version)
+                chosen = (next(iter(copies[rank].items())) for rank in range(version.world_size))
+                return FromMemory(version, [Place(n, members[n].hello.address, held.folder) for n, held in chosen])
+        return None
+
+    async def _is_intact(self, version: Version) -> bool:
+        catalog = self._saver.catalog
+        while catalog.is_complete(version):
+            parts = catalog.by_node(version)
+            replies = await self._cluster.ask({node: m.VerifySnapshot(held) for node, held in parts.items()})
+            damaged = {node: reply.error for node, reply in replies.items() if reply.error}
+            if not damaged and len(replies) == len(parts):
+                return catalog.is_complete(version)
+            for node, problem in damaged.items():
+                say(f"the snapshot of step {version.step} on {node} is damaged ({problem}); looking for another copy")
+                catalog.drop_node(node, version)
+        return False
+
+    async def _from_storage(self) -> Source | None:
+        choice = await self._choice()
+        source: Source | None = None
+        step: int | None = None
+        for folder in await off_loop(lambda: list(choice.candidates())):
+            if source := await self._from_memory(at_least=_step_in_name(folder)) if choice.has_rejected else None:
+                step = source.version.step
+                break
+            try:
+                step = None if is_dcp_folder(folder) else await self._verify(folder)
+            except DamagedError as error:
+                say(choice.reject(folder, str(error)))
+                continue
+            source = FromStorage(str(folder))
+            break
+        if source is None and choice.has_rejected and (source := await self._from_memory(at_least=0)):
+            step = source.version.step
+        if source is None:
+            choice.refuse_fresh_start()
+            return None
+        for note in await off_loop(lambda: choice.accept(step)):
+            say(note)
+        newest = (await self._choice()).newest_step
+        self._saver.durable = newest, newest >= 0
+        return source
+
+    async def _verify(self, folder: Path) -> int:
+        """Each node reads a share, which its workers then find in its page cache."""
+        while True:
+            nodes = [member.name for member in self._cluster.present() if member.name in self._saver.seats]
+            nodes = nodes or [self._cluster.own_name]
+            orders = {node: m.VerifyCheckpoint(str(folder), (i, len(nodes))) for i, node in enumerate(nodes)}
+            replies = await self._cluster.ask(orders)
+            if problem := next((reply.error for reply in replies.values() if reply.error), None):
+                raise DamagedError(problem)
+            if len(replies) == len(nodes):
+                return int(replies[nodes[0]].value)
+
+
+def _step_in_name(folder: Path) -> int:
+    number = folder.name.removeprefix("step-")
+    return int(number) if number.isdecimal() else 0

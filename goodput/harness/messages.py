@@ -1,0 +1,219 @@
+"""What agents report to the leader, and what it orders. Times are on the sender's monotonic clock."""
+
+from typing import Any
+
+import msgspec
+
+from goodput.checkpoint.memory import Held, Version
+from goodput.harness.progress import Row
+from goodput.harness.spawn.recipe import Recipe
+from goodput.harness.worker.protocol import Note, Source
+from goodput.ledger.events import Status
+from goodput.monitors.signatures import Finding
+
+Address = tuple[str, int]
+
+
+class _Message(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    """This agent has no workers, and is ready for orders."""
+
+    workers: int
+    preferred_seat: int | None
+    address: Address | None
+    """Where it serves its snapshots."""
+    held: list[Held]
+
+
+class Beat(_Message, frozen=True):
+    pass
+
+
+class Progress(_Message, frozen=True):
+    attempt: int
+    rows: list[Row]
+
+
+class Noted(_Message, frozen=True):
+    """A worker's note, passed on."""
+
+    attempt: int
+    rank: int
+    note: Note
+
+
+class Failed(_Message, frozen=True):
+    attempt: int
+    rank: int
+    at: float
+    step: int | None
+    finding: Finding
+    what: str
+    """What the worker did, as in "was killed by SIGKILL"."""
+    signature: str
+    traceback: str = ""
+    shown: bool = False
+    """Whether the traceback has already reached the console."""
+    evidence: list[str] = []
+
+
+class Exited(_Message, frozen=True):
+    attempt: int
+    rank: int
+    at: float
+    code: int
+
+
+class Interrupted(_Message, frozen=True):
+    """The agent got a signal that asks the job to stop."""
+
+    signal: int
+
+
+class Reply(_Message, frozen=True):
+    ticket: int
+    value: Any = None
+    error: str | None = None
+
+
+Report = Hello | Beat | Progress | Noted | Failed | Exited | Interrupted | Reply
+
+
+class Pulse(_Message, frozen=True):
+    """The answer to a `Beat`."""
+
+    beat: int
+    ledger_time: float
+
+
+class Rejoin(_Message, frozen=True):
+    """The leader has given this agent up, and wants it to stop its workers and say `Hello` again."""
+
+
+class OpenStore(_Message, frozen=True):
+    """Host a fresh store for the workers. The reply is its address."""
+
+
+class Start(_Message, frozen=True, kw_only=True):
+    """The reply says whether the workers are warm."""
+
+    attempt: int
+    restart_count: int
+    seat: int
+    seats: int
+    first_rank: int
+    world_size: int
+    master: Address
+    source: Source | None = None
+    had_steps: bool = False
+    counter_offset: int = 0
+    snapshot_every: int = 1
+    cold: bool = False
+
+
+class SetCadence(_Message, frozen=True):
+    every: int
+
+
+class Release(_Message, frozen=True):
+    versions: list[Version]
+
+
+class Hold(_Message, frozen=True):
+    """Make the workers wait at their next step boundary. The reply is the highest step that one is in."""
+
+
+class StopAt(_Message, frozen=True):
+    step: int
+
+
+class Dismiss(_Message, frozen=True):
+    """Let these workers, which have taken their last snapshot, go on."""
+
+    ranks: list[int]
+
+
+class Forward(_Message, frozen=True):
+    signal: int
+
+
+class Halt(_Message, frozen=True):
+    """End the workers and all that they started. Their last progress is reported before the reply."""
+
+    snapshot_step: int | None = None
+    """A snapshot that a failed rank has finished, which the others get a moment to finish too."""
+
+
+class VerifySnapshot(_Message, frozen=True):
+    held: list[Held]
+
+
+class VerifyCheckpoint(_Message, frozen=True):
+    """The reply is its step."""
+
+    folder: str
+    share: tuple[int, int]
+
+
+class Write(_Message, frozen=True):
+    staging: str
+    held: list[Held]
+
+
+class Fetch(_Message, frozen=True):
+    """Keep a copy of a peer's snapshots. The reply lists the copies."""
+
+    address: Address
+    held: list[Held]
+
+
+class GetRecipe(_Message, frozen=True):
+    pass
+
+
+class WarmUp(_Message, frozen=True):
+    recipe: Recipe
+
+
+class Leave(_Message, frozen=True):
+    status: Status
+    keep_snapshots: bool
+
+
+Order = (
+    Pulse
+    | Rejoin
+    | OpenStore
+    | Start
+    | SetCadence
+    | Release
+    | Hold
+    | StopAt
+    | Dismiss
+    | Forward
+    | Halt
+    | VerifySnapshot
+    | VerifyCheckpoint
+    | Write
+    | Fetch
+    | GetRecipe
+    | WarmUp
+    | Leave
+)
+
+
+class Up(msgspec.Struct, array_like=True):
+    node: str
+    session: str
+    """Names the queue of this agent's orders, which is new each time that it joins."""
+    sent: float
+    report: Report
+
+
+class Down(msgspec.Struct, array_like=True):
+    order: Order
+    ticket: int | None = None
+    """Given if a `Reply` is wanted."""

@@ -1,0 +1,130 @@
+"""The recovery policy: one pure function from a fault and the job's history to what happens next."""
+
+from dataclasses import dataclass, field, replace
+
+from goodput.ledger.events import Action, IncidentKind
+from goodput.monitors.signatures import Remedy
+
+FRUITLESS_RESTARTS = 3
+# Where no step counter can show progress, an attempt that lasts this long has made some.
+LONG_ATTEMPT = 600.0
+STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why an attempt ended early, as far as the evidence says."""
+
+    kind: IncidentKind
+    cause: str
+    headline: str
+    """What happened and where, as the user reads it."""
+    remedy: Remedy = "retry"
+    ranks: list[int] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
+    step: int | None = None
+    signature: str = ""
+    """What must recur, at the same step, for a second fault to count as the same one."""
+    began: float | None = None
+    """On the leader's monotonic clock; None if it was noticed at once."""
+    evidence: list[str] = field(default_factory=list)
+    traceback: str = ""
+    """If the user has yet to see it."""
+    raised: bool = False
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far the attempt got."""
+
+    step: int | None
+    """Its highest completed step; None if it completed none."""
+    seconds: float
+    counted: bool = True
+    """False if the steps are invisible, or cannot be compared with another attempt's."""
+    warm: bool = False
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """What the pool could do without the nodes at fault."""
+
+    can_replace: bool = False
+    can_shrink: bool = False
+    others_may_join: bool = False
+
+
+@dataclass(frozen=True)
+class History:
+    restarts: int = 0
+    highest_step: int = -1
+    fruitless: int = 0
+    """Restarts in a row that reached no new highest step."""
+    seen: frozenset[tuple[str, int | None]] = frozenset()
+    blamed: tuple[str, ...] = ()
+    """The nodes blamed for the latest faults, while those came in quick succession."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: str
+    history: History
+    retire: bool = False
+    """The nodes at fault are not to be used again."""
+    bench: bool = False
+    """They give their seats to spares, and become the last spares to be called."""
+    cold: bool = False
+
+
+def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_restarts: int | None) -> Decision:
+    advanced = (reach.step is not None and reach.step > history.highest_step) or (
+        not reach.counted and reach.seconds >= LONG_ATTEMPT
+    )
+    # Without steps to tell two faults apart, only a fault that comes early is the same one again.
+    repeated = (fault.signature, fault.step) in history.seen and (reach.counted or not advanced)
+    recent = history.blamed if reach.seconds < LONG_ATTEMPT else ()
+    after = History(
+        restarts=history.restarts + 1,
+        highest_step=max(history.highest_step, -1 if reach.step is None else reach.step),
+        fruitless=0 if advanced or not history.restarts else history.fruitless + 1,
+        seen=history.seen | {(fault.signature, fault.step)} if fault.remedy == "retry_once" else history.seen,
+        blamed=(*recent, *fault.nodes)[-STRIKES:] if _may_be_the_node(fault) else recent,
+    )
+    # An exception before the first step of a warm attempt may be the fork's doing, so a cold one gets its say.
+    suspect_fork = reach.warm and reach.step is None and fault.raised
+
+    if fault.remedy == "requeue":
+        return Decision("requeue", "stopping with the state saved", history)
+    if max_restarts is not None:
+        if history.restarts >= max_restarts:
+            return Decision("stop", f"--max-restarts {max_restarts} is used up", after)
+    elif fault.remedy == "stop" and not suspect_fork:
+        return Decision("stop", "a restart cannot help", after)
+    elif fault.remedy == "retry_once" and repeated:
+        return Decision("stop", "it failed the same way at the same step before", after)
+    elif after.fruitless >= FRUITLESS_RESTARTS:
+        return Decision("stop", f"{FRUITLESS_RESTARTS} restarts in a row reached no new highest step", after)
+
+    if fault.remedy == "replace_node" and fault.nodes:
+        return _without_node(fault, nodes, after)
+    if nodes.can_replace and len(after.blamed) == STRIKES and set(after.blamed) == set(fault.nodes):
+        reason = f"{fault.nodes[0]} has failed {STRIKES} times in a row, so a spare takes its place"
+        return Decision("replace_node", reason, replace(after, blamed=()), bench=True)
+    return Decision("restart", "restarting", after, cold=suspect_fork)
+
+
+def _may_be_the_node(fault: Fault) -> bool:
+    """Exceptions and mismatched collectives follow the code, and spend no spare."""
+    return len(fault.nodes) == 1 and fault.remedy == "retry" and fault.kind != "desync"
+
+
+def _without_node(fault: Fault, nodes: Nodes, after: History) -> Decision:
+    retire = fault.kind != "node_lost"  # a lost node is out already, and welcome back
+    if nodes.can_replace:
+        return Decision("replace_node", "a spare takes its place", after, retire=retire)
+    if nodes.can_shrink:
+        return Decision("resize", "there is no spare, so the job goes on with fewer nodes", after, retire=retire)
+    if nodes.others_may_join and not retire:
+        return Decision("replace_node", "there is no spare, so the job waits for a node", after)
+    return Decision("requeue", "there is no spare; stopping with the state saved", after, retire=retire)

@@ -1,0 +1,68 @@
+"""The leader's hand on the ledger: each event is appended to the file and applied to the live books."""
+
+import threading
+import time
+from pathlib import Path
+
+from goodput.console import say
+from goodput.ledger import events
+from goodput.ledger.books import LEADER_KILLED
+from goodput.ledger.files import LedgerWriter, ledger_file
+from goodput.rundir import RunDir
+
+_QUIET = 5.0
+
+
+class Recorder:
+    def __init__(self, run_dir: RunDir, epoch: int, clock_offset: float | None = None) -> None:
+        """`clock_offset` turns this node's monotonic clock into ledger time. By default that is Unix time."""
+        self.books = run_dir.read_books()
+        self.lock = threading.Lock()
+        self.epoch = epoch
+        self._offset = time.time() - time.monotonic() if clock_offset is None else clock_offset
+        self._writer = LedgerWriter(ledger_file(run_dir.ledger, epoch), on_error=say)
+        self._written_at = time.monotonic()
+
+    def time(self, monotonic: float | None = None) -> float:
+        """Ledger time, now or at a moment of the monotonic clock. It never jumps, whatever the wall clock does."""
+        return round((time.monotonic() if monotonic is None else monotonic) + self._offset, 6)
+
+    def record(self, event: events.Event) -> None:
+        with self.lock:
+            self.books.apply(event)
+        self._writer.append(event)
+        self._written_at = time.monotonic()
+
+    def launch(self, began: float, node: str, command: list[str], resume_from: Path | None, takeover: bool) -> None:
+        killed = self.books.began and self.books.status == "running" and not takeover
+        step = self.books.step
+        self.record(
+            events.Launched(
+                time=self.time(began),
+                format=events.FORMAT,
+                epoch=self.epoch,
+                node=node,
+                command=[word.encode(errors="replace").decode() for word in command],
+                resume_from=str(resume_from) if resume_from else None,
+                takeover=takeover,
+            )
+        )
+        if killed:
+            evidence = ["the launch before this one ended without a word: killed, or its machine went down"]
+            self.record(
+                events.Incident(
+                    time=self.time(began),
+                    kind="crash",
+                    cause=LEADER_KILLED,
+                    action="restart",
+                    step=step,
+                    evidence=evidence,
+                )
+            )
+
+    def keep_alive(self) -> None:
+        if time.monotonic() - self._written_at > _QUIET:
+            self.record(events.Alive(time=self.time()))
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,227 @@
+"""Find the job's leader, or become it.
+
+Whoever creates the next epoch file in the run directory leads, and the file says where its store is. The
+endpoint on the command line matters only at the start: it picks the first leader, and lets a node that does
+not share the run directory find that out.
+"""
+
+import contextlib
+import os
+import re
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from torch.distributed import Store, TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+
+from goodput.background import in_background
+from goodput.errors import GoodputError, UsageError
+from goodput.harness import network
+from goodput.harness.job import Job
+from goodput.harness.lease import Lease, read_lease, write_lease
+from goodput.ledger.events import Status
+from goodput.rundir import Holder, Leadership, RunDir
+from goodput.scheduler import slurm
+
+_ANNOUNCEMENT = "goodput"
+_POLL = 0.05
+
+
+class _Announcement(msgspec.Struct):
+    """What a leader's store tells anyone who asks."""
+
+    run_dir: str
+    run: str
+    epoch: int
+
+
+class Term(RendezvousInfo):
+    """One leader's time in office, as one agent sees it. Rank 0 is the leader; seats are the leader's to give."""
+
+    def __init__(self, store: Store, epoch: int, holder: Holder, leadership: Leadership | None) -> None:
+        super().__init__(store, int(leadership is None), 0, RendezvousStoreInfo(holder.host, holder.port))
+        self.epoch, self.holder, self.leadership = epoch, holder, leadership
+
+
+class JobEndedError(Exception):
+    def __init__(self, status: Status) -> None:
+        self.status = status
+
+
+@dataclass
+class _Watch:
+    """Since when an epoch's lease has shown the same beat."""
+
+    epoch: int
+    beat: int
+    since: float
+
+
+def locate_run(job: Job) -> RunDir:
+    """The run directory: as given, by the job's name, as the first leader says, or else a new one."""
+    if job.settings.run_dir:
+        return RunDir(job.settings.run_dir)
+    name = job.run_name and re.sub(r"[^\w.-]|^\.", "_", job.run_name)[:200]
+    if not name and job.clustered and job.endpoint:
+        deadline = time.monotonic() + job.join_timeout
+        while (found := _ask(*job.endpoint)) is None and not _hosts_endpoint(job):
+            if time.monotonic() > deadline:
+                raise GoodputError(f"no agent answered at {_spelt(job.endpoint)} in {job.join_timeout:.0f} s")
+            time.sleep(10 * _POLL)
+        if found:
+            return RunDir(Path(found[1].run_dir))
+    name = name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    return RunDir(Path("goodput-runs", name).absolute())
+
+
+class Rendezvous(RendezvousHandler):
+    def __init__(self, job: Job, run_dir: RunDir, run_id: str, node: str, interface: network.Interface) -> None:
+        self._job, self._run_dir, self._run_id, self._node, self._interface = (
+            job,
+            run_dir,
+            run_id,
+            node,
+            interface,
+        )
+        self._term: Term | None = None
+        self._watch = _Watch(-1, -1, 0.0)
+        self._abstain_until = 0.0
+        newest = run_dir.newest_epoch()
+        # An end that was already on record when this agent came belongs to an earlier launch.
+        self._earlier_launch = newest if read_lease(run_dir, newest).state not in ("running", "resigned") else 0
+
+    def get_backend(self) -> str:
+        return "goodput"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def num_nodes_waiting(self) -> int:
+        return 0  # a node that joins goes straight into the leader's pool
+
+    def is_closed(self) -> bool:
+        return self._ending(self._run_dir.newest_epoch()) is not None
+
+    def set_closed(self, status: Status = "succeeded") -> None:
+        if self._term and self._term.leadership:
+            write_lease(self._run_dir, self._term.epoch, Lease(state=status))
+
+    def shutdown(self) -> bool:
+        if self._term and self._term.leadership:
+            self._term.leadership.give_up()
+            self._term.leadership = None
+        return True
+
+    def resign(self) -> None:
+        """Leave the next epoch to the others for a while."""
+        assert self._term is not None
+        write_lease(self._run_dir, self._term.epoch, Lease(state="resigned"))
+        self._abstain_until = time.monotonic() + self._patience + 1
+        self.shutdown()
+
+    def lost_leader(self, last_beat: int, heard_at: float) -> None:
+        """If the lease shows no more beats than reached us, the leader has been silent there just as long."""
+        assert self._term is not None
+        lease = read_lease(self._run_dir, self._term.epoch)
+        self._watch = _Watch(
+            self._term.epoch, lease.beat, heard_at if lease.beat <= last_beat + 1 else time.monotonic()
+        )
+
+    def next_rendezvous(self) -> Term:
+        """Blocks until there is a leader. Raises JobEndedError if the job ends first."""
+        deadline, next_probe = time.monotonic() + self._job.join_timeout, time.monotonic() + 1
+        while time.monotonic() < deadline:
+            epoch = self._run_dir.newest_epoch()
+            if status := self._ending(epoch):
+                raise JobEndedError(status)
+            if term := self._try(epoch):
+                self._term = term
+                return term
+            if self._term is None and time.monotonic() > next_probe:
+                self._check_run_dir_is_shared()
+                next_probe = time.monotonic() + 1
+            time.sleep(_POLL)
+        holder = self._run_dir.holder(epoch) if epoch and self._term else None
+        where = _spelt((holder.host, holder.port) if holder else self._job.endpoint or ("?", 0))
+        raise GoodputError(f"no leader answered at {where} in {self._job.join_timeout:.0f} s")
+
+    @property
+    def _patience(self) -> float:
+        return self._job.beat * self._job.beats_to_miss
+
+    def _try(self, epoch: int) -> Term | None:
+        lease = read_lease(self._run_dir, epoch)
+        if (epoch, lease.beat) != (self._watch.epoch, self._watch.beat):
+            self._watch = _Watch(epoch, lease.beat, time.monotonic())
+        vacant = not epoch or lease.state != "running" or time.monotonic() - self._watch.since > self._patience
+        if not vacant:
+            holder = self._run_dir.holder(epoch)
+            if not holder.port and self._run_dir.is_held(epoch):
+                raise self._run_dir.in_use()
+            found = _ask(holder.host, holder.port) if holder.port else None
+            if found and (found[1].run, found[1].epoch) == (self._run_id, epoch):
+                return Term(found[0], epoch, holder, None)
+            vacant = self._term is None and not self._run_dir.is_held(epoch)  # the launch before was killed
+        entitled = self._term is not None or _hosts_endpoint(self._job)
+        return self._lead(epoch + 1) if vacant and entitled and time.monotonic() > self._abstain_until else None
+
+    def _lead(self, epoch: int) -> Term | None:
+        store = None
+        if self._job.endpoint and self._term is None:
+            with contextlib.suppress(OSError):  # the run directory says where we are, so any port will do
+                store = self._interface.host_store(self._job.endpoint[1])
+        store = store or self._interface.host_store()
+        announcement = _Announcement(str(self._run_dir.path), self._run_id, epoch)
+        store.set(_ANNOUNCEMENT, msgspec.json.encode(announcement).decode())
+        holder = Holder(self._node, os.getpid(), self._interface.advertised, store.port)
+        leadership = self._run_dir.take_epoch(epoch, holder)
+        return Term(store, epoch, holder, leadership) if leadership else None
+
+    def _ending(self, epoch: int) -> Status | None:
+        state = read_lease(self._run_dir, epoch).state
+        return state if epoch > self._earlier_launch and state != "running" and state != "resigned" else None
+
+    def _check_run_dir_is_shared(self) -> None:
+        if self._job.endpoint and (found := _ask(*self._job.endpoint)) and found[1].run != self._run_id:
+            raise UsageError(
+                f"the leader at {_spelt(self._job.endpoint)} runs in {found[1].run_dir}, which is not this node's "
+                f"{self._run_dir.path}; give all nodes one --run-dir on a shared file system"
+            )
+
+
+def interface_for(job: Job) -> network.Interface:
+    if not job.clustered:
+        return network.Interface.of(job.config.local_addr or "localhost")
+    step = slurm.current_step(os.environ)
+    launcher = step.launcher_address if step else None
+    towards = job.endpoint[0] if job.endpoint else None if network.is_loopback(launcher or "::1") else launcher
+    return network.choose_interface(job.config.local_addr, towards)
+
+
+def _hosts_endpoint(job: Job) -> bool:
+    if job.endpoint is None:  # under Slurm, any node will do
+        return True
+    if job.config.rdzv_backend == "static":
+        return job.preferred_seat == 0
+    if "is_host" in job.config.rdzv_configs:
+        return str(job.config.rdzv_configs["is_host"]).lower() in ("1", "true", "t", "yes", "y")
+    return network.is_this_machine(job.endpoint[0])
+
+
+def _ask(host: str, port: int) -> tuple[TCPStore, _Announcement] | None:
+    def ask() -> tuple[TCPStore, _Announcement] | None:
+        store = network.connect(host, port)
+        if not store.check([_ANNOUNCEMENT]):
+            return None
+        return store, msgspec.json.decode(store.get(_ANNOUNCEMENT), type=_Announcement)
+
+    with contextlib.suppress(OSError, RuntimeError, ValueError, msgspec.DecodeError):  # TimeoutError is an OSError
+        return in_background(ask).result(timeout=2.5)
+    return None
+
+
+def _spelt(address: tuple[str, int]) -> str:
+    return f"{address[0]}:{address[1]}"

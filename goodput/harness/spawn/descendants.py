@@ -1,0 +1,42 @@
+"""End every process below this one, including those that have left their parent or their session."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Have orphans re-parented to this process instead of init, so that they stay its descendants."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def kill_descendants(spared: Collection[int], reap: Callable[[], None], patience: float) -> list[int]:
+    """Returns those still there after `patience` seconds: stuck in the kernel, as on a dead mount or GPU."""
+    deadline = time.monotonic() + patience
+    while True:
+        reap()
+        doomed = [process for process in psutil.Process().children(recursive=True) if process.pid not in spared]
+        if not doomed or time.monotonic() > deadline:
+            return [process.pid for process in doomed]
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()  # psutil makes sure that the pid is still the same process
+        time.sleep(0.002)
+
+
+def reap_silently() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass

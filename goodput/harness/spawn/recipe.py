@@ -1,0 +1,97 @@
+"""Turn the workers' import journals into what one fork server can preload for all of them. Pure."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from goodput.harness.worker.journal import Changes, Line
+
+# These differ between workers or attempts, so a module that reads one at import cannot be shared.
+PER_WORKER = frozenset(
+    {
+        "RANK",
+        "LOCAL_RANK",
+        "GROUP_RANK",
+        "ROLE_RANK",
+        "WORLD_SIZE",
+        "GROUP_WORLD_SIZE",
+        "ROLE_WORLD_SIZE",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_RESTART_COUNT",
+        "TORCHELASTIC_ERROR_FILE",
+        "GOODPUT_WORKER",
+    }
+)
+# Native libraries read these as they load, where no Python code can watch them do it.
+_READ_NATIVELY = (
+    "OMP_",
+    "KMP_",
+    "GOMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "ATEN_",
+    "PYTORCH_",
+    "TORCH_CPP_",
+    "TORCH_SHOW_",
+)
+
+
+def read_natively(variable: str) -> bool:
+    return variable.startswith(_READ_NATIVELY)
+
+
+class Stage(msgspec.Struct, frozen=True):
+    """Modules that were imported one after another, under one environment and `sys.path`."""
+
+    environment: Changes
+    path: list[str]
+    modules: list[str]
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    stages: list[Stage] = []
+    varying: list[str] = []
+    """Variables that the script sets differently on different ranks, or in different attempts."""
+    skipped: dict[str, str] = {}
+    """Modules that an earlier server found it cannot preload, and why."""
+    blocker: str | None = None
+    """A variable that varies and is read natively, and so kept the imports after it out of `stages`."""
+
+
+class Imports:
+    """What the worker of one local rank has imported, over all its attempts."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, tuple[Changes, list[str]]] = {}
+        self.when_ready: Changes | None = None
+        self._environment: Changes = {}
+        self._path: list[str] = []
+
+    def read(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self._environment = self._environment if line.environment is None else line.environment
+            self._path = self._path if line.path is None else line.path
+            if line.module:
+                self.modules.setdefault(line.module, (self._environment, self._path))
+            if line.ready and self.when_ready is None:
+                self.when_ready = self._environment
+
+
+def combine(ranks: list[Imports], varying: Iterable[str] = ()) -> Recipe:
+    """The modules that every rank has imported, in the first rank's order."""
+    stages: list[Stage] = []
+    differing = set(varying)
+    for module, (environment, path) in ranks[0].modules.items():
+        theirs = [rank.modules.get(module) for rank in ranks[1:]]
+        if None in theirs:
+            continue
+        for other in (entry[0] for entry in theirs if entry and entry[0] != environment):
+            differing |= {n for n in environment.keys() | other.keys() if environment.get(n) != other.get(n)}
+        set_here = differing & {name for entry in theirs if entry for name in entry[0]}.union(environment)
+        if blocker := next(filter(read_natively, sorted(set_here)), None):
+            return Recipe(stages, sorted(differing), blocker=blocker)
+        if not stages or (stages[-1].environment, stages[-1].path) != (environment, path):
+            stages.append(Stage(environment, path, []))
+        stages[-1].modules.append(module)
+    return Recipe(stages, sorted(differing))

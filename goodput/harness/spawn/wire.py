@@ -1,0 +1,139 @@
+"""The line between an agent and its keeper or fork server: framed messages that can carry descriptors."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from goodput.harness.spawn.recipe import Recipe
+from goodput.harness.worker.protocol import Program
+
+SERVER_FD = 3  # where the fork server finds its end of the line
+
+
+class Spawn(msgspec.Struct, tag=True):
+    """Start a process. The descriptors sent with this become its `fds`, in order."""
+
+    argv: list[bytes]
+    """Empty for a fork."""
+    environment: dict[bytes, bytes]
+    fds: list[int]
+    cpus: list[int] | None = None
+
+
+class Sweep(msgspec.Struct, tag=True):
+    """Kill every descendant but these, and answer when all are gone."""
+
+    spared: list[int]
+
+
+class Preload(msgspec.Struct, tag=True):
+    program: Program
+    recipe: Recipe
+
+
+class Spawned(msgspec.Struct, tag=True):
+    pid: int = 0
+    error: str = ""
+
+
+class Swept(msgspec.Struct, tag=True):
+    survivors: list[int]
+
+
+class Preloaded(msgspec.Struct, tag=True):
+    skipped: dict[str, str]
+    """The modules that cannot be preloaded, and why."""
+    outdated: str | None = None
+    """Why this server must be replaced by a new one, which is told to skip those."""
+
+
+class Reaped(msgspec.Struct, tag=True):
+    pid: int
+    code: int
+    """As `subprocess` has it: negative for a signal."""
+
+
+Message = Spawn | Sweep | Preload | Spawned | Swept | Preloaded | Reaped
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def send(line: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    body = msgspec.msgpack.encode(message)
+    socket.send_fds(line, [len(body).to_bytes(4)], fds)
+    line.sendall(body)
+
+
+def receive(line: socket.socket) -> tuple[Message, list[int]] | None:
+    """None when the other end has gone."""
+    with contextlib.suppress(ConnectionError):
+        head, fds, _, _ = socket.recv_fds(line, 4, 8)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        body = bytearray()
+        while len(body) < int.from_bytes(head) and (more := line.recv(int.from_bytes(head) - len(body))):
+            body += more
+        if body and len(body) == int.from_bytes(head):
+            return _decoder.decode(body), fds
+    return None
+
+
+class Service:
+    """The loop of a single-threaded helper: take requests, and report each child that ends."""
+
+    # Slurm and terminals signal every process in sight. Helpers leave when their agent does, and not before.
+    _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+    def __init__(self, line: socket.socket) -> None:
+        self.line = line
+        line.set_inheritable(False)
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        # Handlers rather than SIG_IGN, which children would inherit across exec.
+        self._before = {number: signal.signal(number, _ignore) for number in (signal.SIGCHLD, *self._IGNORED)}
+
+    def requests(self) -> Iterator[tuple[Message, list[int]]]:
+        """Ends when the agent has gone."""
+        with contextlib.suppress(ConnectionError):
+            while True:
+                ready, _, _ = select.select([self.line.fileno(), self._woken], [], [])
+                if self._woken in ready:
+                    os.read(self._woken, 4096)
+                    self.reap()
+                if self.line.fileno() in ready:
+                    if (request := receive(self.line)) is None:
+                        return
+                    yield request
+
+    def reply(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):
+            send(self.line, message)
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self.reply(Reaped(ended[0], os.waitstatus_to_exitcode(ended[1])))
+
+    def become(self, spawn: Spawn, fds: list[int]) -> None:
+        """In a new child: shed the service, and take the session, descriptors and CPUs asked for."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._before.items():
+            if signal.getsignal(number) is _ignore:  # else a preloaded module has set its own
+                signal.signal(number, handler)
+        self.line.close()
+        os.close(self._woken)
+        os.close(self._wake)
+        os.setsid()
+        for source, target in zip(fds, spawn.fds, strict=True):
+            os.dup2(source, target)
+            os.close(source)
+        if spawn.cpus:
+            os.sched_setaffinity(0, spawn.cpus)
+
+
+def _ignore(number: int, frame: object) -> None:
+    pass

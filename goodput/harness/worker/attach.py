@@ -1,0 +1,168 @@
+"""`goodput.attach`: restore a script's state, and hand it the `Run` that keeps it safe."""
+
+import atexit
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from goodput import settings
+from goodput.checkpoint.dcp import DcpFolder
+from goodput.checkpoint.entries.base import Marked
+from goodput.checkpoint.layout import Layout
+from goodput.checkpoint.manifest import is_dcp_folder
+from goodput.checkpoint.peer import Peer
+from goodput.checkpoint.restoring import OnResize
+from goodput.checkpoint.shelves import Files, Folder, LocalFolder, RemoteFolder, Shelf
+from goodput.checkpoint.spread import World
+from goodput.checkpoint.state import State
+from goodput.console import say
+from goodput.errors import StateError
+from goodput.harness.worker.link import AgentLink, Link, agent_link
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.page import Page
+from goodput.harness.worker.protocol import Began, FromMemory, FromStorage, Signalled, Warned, WorkerSpec
+from goodput.harness.worker.readings import Readings
+from goodput.harness.worker.run import Run
+from goodput.harness.worker.saving import Saving
+from goodput.harness.worker.standalone import Standalone
+from goodput.rundir import RunDir
+
+__all__ = ["Run", "attach", "per_rank", "replicated"]
+
+_calls = itertools.count()
+_unsaved_runs = itertools.count()
+
+
+def replicated(value: Any) -> Marked:
+    """Declare that an attached value is the same on every rank, so that it is stored once."""
+    return Marked(value, "replicated")
+
+
+def per_rank(value: Any) -> Marked:
+    """Declare that an attached value differs between ranks, although it looks replicated or sharded."""
+    return Marked(value, "per_rank")
+
+
+def attach(
+    state: Mapping[str, Any],
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    on_resize: OnResize | None = None,
+    overlap: bool = False,
+    allow_pickle: bool = False,
+) -> Run:
+    """Restore the newest state into these objects, if the run has any, and keep saving them. Call on all ranks.
+
+        run = goodput.attach({"model": model, "optimizer": optimizer, "data": loader})
+
+    Args:
+        state: Everything that is carried from step to step, by name: anything with `state_dict()` and
+            `load_state_dict()`, a tensor, a `torch.Generator`, or a dict of plain values and tensors.
+        run_dir: Where to save under plain `python` or `torchrun`. Under `goodput run`, its flag decides.
+        on_resize: At another world size, `on_resize(key, old)` gives this rank's value for state that
+            differed between ranks; `old[r]` is what rank r held.
+        overlap: Promise that parameters and optimizer state change only in `optimizer.step()`, which lets
+            their copy run behind the next forward and backward pass.
+        allow_pickle: Store values that are not plain data as pickles, and load them. Loading can run code.
+
+    Raises:
+        StateError: A value cannot be saved, or does not match what is stored.
+    """
+    began, world = monotonic(), World.current()
+    attached = State(state, world, allow_pickle=allow_pickle)
+    capture = attached.capture(loaders=False)
+    # torchrun keeps its store across restarts, so the count is part of every key.
+    exchange = f"goodput/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_calls)}"
+
+    link: Link | None
+    if link := agent_link():
+        _take_over(link)
+    else:
+        given = {} if run_dir is None else {"run_dir": settings.Given(os.fspath(run_dir), "run_dir")}
+        chosen = settings.resolve(given, settings.from_environment(os.environ))
+        if chosen.run_dir is None:
+            Layout(capture, world)  # state that could never be saved is refused here too
+            return _unsaved_run(world)
+        link, overlap = Standalone(chosen, world, exchange), False
+
+    attached.settle_shared_keys(capture, f"{exchange}/keys")
+    step = _restore(attached, link, on_resize, began)
+    meter = Meter(link.page)
+    readings = Readings(meter)
+    saving = Saving(attached, link, meter, readings, overlap=overlap)
+    saving.prepare(capture if step is None else attached.capture(loaders=False))
+    atexit.register(saving.close)
+    meter.begin(step or 0)
+    return Run(link.page, meter, readings, saving, attempt=link.spec.attempt, restored=step is not None)
+
+
+def _unsaved_run(world: World) -> Run:
+    if world.rank == 0 and next(_unsaved_runs) == 0:
+        say("nothing is saved: start with `goodput run`, pass attach(run_dir=...), or set GOODPUT_RUN_DIR")
+    page = Page.create(None)
+    meter = Meter(page)
+    meter.begin(0)
+    return Run(page, meter, Readings(meter))
+
+
+def _restore(state: State, link: Link, on_resize: OnResize | None, began: float) -> int | None:
+    """The step that was restored, if any."""
+    source = link.spec.source
+    if source is None:
+        if link.spec.had_steps:
+            link.send(Warned("this run has done steps, but saved none of them; starting again from step 0"))
+        link.send(Began(0, "none", monotonic()))
+        return None
+    shelf = _open(source, link.spec, state)
+    name = source.folder if isinstance(source, FromStorage) else f"the snapshot of step {shelf.step}"
+    for absent in state.restore(shelf, name, on_resize):
+        link.send(Warned(f"{name} has nothing for {absent!r}, which stays as the script made it"))
+    now = monotonic()
+    link.send(Began(shelf.step, "storage" if isinstance(source, FromStorage) else "memory", now, now - began))
+    return shelf.step
+
+
+def _open(source: FromMemory | FromStorage, spec: WorkerSpec, state: State) -> Shelf:
+    if isinstance(source, FromStorage):
+        folder = Path(source.folder)
+        return DcpFolder(folder, state.entries) if is_dcp_folder(folder) else Files.of_checkpoint(folder)
+    addresses = {place.node: place.address for place in source.places if place.node != spec.node}
+    secret = RunDir(Path(spec.run_dir)).secret() if addresses else b""
+    peers = {node: Peer(address, secret) for node, address in addresses.items() if address}
+    folders: list[Folder] = [
+        RemoteFolder(peers[place.node], place.folder) if place.node in peers else LocalFolder(Path(place.folder))
+        for place in source.places
+    ]
+    return Files(source.version.step, folders, {})
+
+
+def _take_over(link: AgentLink) -> None:
+    """From here on the `Run` counts the steps, and a signal to this worker is a request to stop the job."""
+    if link.attached:
+        raise StateError("goodput.attach was called a second time; attach all the state in one dict")
+    link.attached = True
+    link.ready()
+    if threading.current_thread() is not threading.main_thread():
+        return
+    # Slurm signals every process of a job, and a worker that died of it would lose its newest steps.
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+
+    def ask_to_stop(number: int, frame: FrameType | None) -> None:
+        link.send(Signalled(number))
+        if callable(theirs := before[signal.Signals(number)]):
+            theirs(number, frame)
+
+    def restore_in_child() -> None:  # or Process.terminate would no longer end a forked child
+        for number, handler in before.items():
+            if signal.getsignal(number) is ask_to_stop:
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    for number in before:
+        signal.signal(number, ask_to_stop)
+    os.register_at_fork(after_in_child=restore_in_child)

@@ -1,0 +1,148 @@
+"""Run the user's script as `__main__`. Cold and warm workers both come through here, so they cannot differ."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from time import monotonic
+from types import TracebackType
+
+from goodput.errors import GoodputError
+from goodput.harness.worker import protocol
+from goodput.harness.worker.journal import Journal
+from goodput.harness.worker.link import AgentLink, agent_link
+from goodput.harness.worker.optimizer_steps import OptimizerSteps
+from goodput.harness.worker.protocol import Outdated, Program, Raised
+
+_OUR_FRAMES = (__file__, "<frozen runpy>", runpy.__file__)
+
+
+def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], bool] | None = None) -> None:
+    """`matters` is given in a warm worker: it says which variables the preloaded modules depend on."""
+    link = agent_link()
+    assert link is not None and link.spec.program is not None
+    _observe(link, launch_environment, matters)
+    try:
+        _run_as_main(link.spec.program)
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0) and not link.page.fields.stopping:
+            _report(link, exit_)
+        raise
+    except BaseException as error:
+        _report(link, error)
+        _show(error, link.spec.log if os.getpid() == link.pid else None)
+        sys.exit(1)
+
+
+def script_path_entry(program: Program) -> list[str]:
+    """What the interpreter puts first on `sys.path` for this program."""
+    target = Path(program.target)
+    if not program.is_module and pkgutil.get_importer(program.target) is not None:
+        return [str(target.absolute())]  # a folder or a zip file with a __main__.py
+    if sys.flags.safe_path:
+        return []
+    return [str(Path.cwd() if program.is_module else target.resolve().parent)]
+
+
+def script_argv(program: Program) -> list[str]:
+    return ["-m" if program.is_module else program.target, *map(os.fsdecode, program.args)]
+
+
+def _run_as_main(program: Program) -> None:
+    # The same module object, because multiprocessing may already hold it as `__mp_main__`.
+    namespace = vars(sys.modules["__main__"])
+    namespace.clear()
+    namespace.update(dict.fromkeys(("__doc__", "__package__", "__spec__")))
+    namespace.update(__name__="__main__", __builtins__=builtins, __annotations__={})
+    sys.argv[:] = script_argv(program)
+    sys.orig_argv[:] = [sys.executable, "-u", *["-m"] * program.is_module, program.target, *sys.argv[1:]]
+    sys.path[:0] = script_path_entry(program)
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` itself calls
+    if program.is_module:
+        run_module(program.target)
+    elif pkgutil.get_importer(program.target) is not None:
+        run_module("__main__", alter_argv=False)
+    else:
+        path = str(Path(program.target).absolute())
+        compiled = path.endswith(".pyc")
+        loader = (importlib.machinery.SourcelessFileLoader if compiled else importlib.machinery.SourceFileLoader)(
+            "__main__", path
+        )
+        namespace.update(__file__=path, __cached__=None, __loader__=loader)
+        code = loader.get_code("__main__") if compiled else compile(loader.get_data(path), path, "exec")
+        exec(code or "", namespace)
+
+
+def _observe(link: AgentLink, launch: Mapping[str, str], matters: Callable[[str], bool] | None) -> None:
+    started, hooked = monotonic(), False
+
+    def hook_torch() -> None:
+        # Called at each import, so this happens as soon as torch has the hooks, and never imports it early.
+        nonlocal hooked
+        optimizers = None if hooked else sys.modules.get("torch.optim.optimizer")
+        if optimizers and hasattr(optimizers, "Optimizer"):
+            hooked = True
+            OptimizerSteps(link, sys.modules["torch"], optimizers, started)
+
+    def on_ready() -> None:
+        now, expected = journal.ready(), link.spec.expected_environment
+        if matters and expected is not None:
+            for name in filter(matters, now.keys() | expected.keys()):
+                if now.get(name, "") != expected.get(name, ""):
+                    link.send(Outdated(name))
+                    os._exit(1)
+
+    journal = Journal(link.folder / protocol.JOURNAL, launch, hook_torch)
+    sys.meta_path.insert(0, journal)
+    link.on_ready = on_ready
+    hook_torch()
+
+
+def _report(link: AgentLink, error: BaseException) -> None:
+    at = monotonic()
+    if os.getpid() != link.pid:  # a child that the script forked has fallen out of it
+        return
+    frames = traceback.extract_tb(_scripts_part(error.__traceback__))
+    exited = isinstance(error, SystemExit)
+    text = "" if exited else "".join(traceback.format_exception(None, error, _scripts_part(error.__traceback__)))
+    summary = next((line for line in traceback.format_exception_only(error) if line[0] != " "), "")
+    unloadable = isinstance(error, SyntaxError | ImportError) or not frames or (exited and error.args == (2,))
+    link.send(
+        Raised(
+            at=at,
+            name=type(error).__qualname__,
+            summary=_valid(summary.strip().partition("\n")[0][:300]),
+            place=_valid(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else "",
+            traceback=_valid(text[-20_000:]),
+            hopeless=isinstance(error, GoodputError) or (unloadable and not link.page.fields.rows),
+        )
+    )
+
+
+def _show(error: BaseException, log: str | None) -> None:
+    """Call `sys.excepthook`, as the interpreter would have."""
+    error.__traceback__ = _scripts_part(error.__traceback__)
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    with contextlib.ExitStack() as stack:
+        if log:
+            with contextlib.suppress(OSError):
+                Path(log).parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(Path(log).open("a", encoding="utf-8", errors="backslashreplace"))
+                stack.enter_context(contextlib.redirect_stderr(file))
+        sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _scripts_part(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_frame.f_code.co_filename in _OUR_FRAMES:
+        frames = frames.tb_next
+    return frames
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

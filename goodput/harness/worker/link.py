@@ -1,0 +1,57 @@
+"""A worker's line to whoever looks after it: its agent or, without one, the process itself."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from goodput.harness.worker import protocol
+from goodput.harness.worker.page import Page
+from goodput.harness.worker.protocol import Note, WorkerSpec
+
+
+class Link(Protocol):
+    spec: WorkerSpec
+    page: Page
+
+    def send(self, note: Note) -> None: ...
+
+
+class AgentLink:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.spec = msgspec.json.decode((folder / protocol.SPEC).read_bytes(), type=WorkerSpec)
+        self.page = Page.open(folder / protocol.PAGE)
+        self.pid = os.getpid()
+        self.attached = False
+        self.on_ready: Callable[[], None] | None = None
+        self._notes = os.open(folder / protocol.NOTES, os.O_WRONLY | os.O_NONBLOCK)
+        os.set_blocking(self._notes, True)
+        self._lock = threading.RLock()  # a signal handler may send in the middle of a send
+
+    def send(self, note: Note) -> None:
+        data = msgspec.json.encode(note) + b"\n"
+        with (
+            self._lock,
+            contextlib.suppress(BrokenPipeError),
+        ):  # the agent is gone, and the keeper is on its way
+            while data:
+                data = data[os.write(self._notes, data) :]
+
+    def ready(self) -> None:
+        """The script has set itself up: it is attaching, or taking its first optimizer step."""
+        on_ready, self.on_ready = self.on_ready, None
+        if on_ready:
+            on_ready()
+
+
+@functools.cache
+def agent_link() -> AgentLink | None:
+    """None unless `goodput run` started this process."""
+    folder = os.environ.get(protocol.SPEC_VARIABLE)
+    return AgentLink(Path(folder)) if folder else None

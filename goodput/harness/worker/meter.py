@@ -1,0 +1,102 @@
+"""Time a worker's steps, phases and stalls, and write them to its page."""
+
+import math
+from time import monotonic
+
+from goodput.harness.worker.page import MAX_PHASES, Page
+
+
+class Meter:
+    def __init__(self, page: Page) -> None:
+        self._page = page
+        self._fields = page.fields
+        self.done = 0
+        self.loss = math.nan
+        self.tokens = 0.0
+        self.step_seconds = 0.0  # of the newest step, without its stall
+
+        self._began = self._mark = monotonic()  # of the step; of the stretch not yet credited to phases
+        self._in_loop = True
+        self._seconds = self._data = self._stall = 0.0
+        self._step_stall = 0.0
+        self._claimed = 0.0  # time in phases and stalls since the last row
+        self._indices: dict[str, int] = {}
+        self._phases: list[float] = []
+        self._open: list[tuple[int, bool, float]] = []
+
+    def begin(self, step: int, at: float | None = None) -> None:
+        """The next step starts now, or started `at`. Of what came before, only phases and stalls count."""
+        self.leave_loop()
+        self._in_loop = True
+        self._began = at or monotonic()
+        self._fields.step, self._fields.finished, self._fields.moved_at = step, False, monotonic()
+
+    def step_done(self) -> None:
+        now = self._credit()
+        self.done += 1
+        self.step_seconds = now - self._began - self._step_stall
+        self._write(now, now - self._began)
+        self._fields.step += 1
+
+    def leave_loop(self) -> None:
+        now = self._credit()
+        if self._claimed:
+            self._write(now, self._claimed)
+        self._in_loop = False
+
+    def stalled(self, since: float) -> None:
+        """The time from `since` until now went to a snapshot, whatever phase is open."""
+        self._credit(since)
+        self._mark = now = monotonic()
+        self._stall += now - since
+        self._step_stall += now - since
+        self._claimed += now - since
+
+    def enter(self, name: str, wait: bool, timeout: float) -> None:
+        self._credit()
+        index = self._indices.get(name)
+        self._open.append((self._index_for(name) if index is None else index, wait, timeout))
+        self._show_phase()
+
+    def exit(self) -> None:
+        self._credit()
+        self._open.pop()
+        self._show_phase()
+        if not self._in_loop and not self._open:
+            self.leave_loop()
+
+    def heartbeat(self) -> None:
+        self._fields.moved_at = monotonic()
+
+    def _credit(self, now: float | None = None) -> float:
+        now = now or monotonic()
+        if self._open:
+            spent = now - self._mark
+            self._claimed += spent
+            for index in {index for index, _, _ in self._open}:
+                self._phases[index] += spent
+            if any(wait for _, wait, _ in self._open):
+                self._data += spent
+        self._mark = self._fields.moved_at = now
+        return now
+
+    def _write(self, now: float, seconds: float) -> None:
+        self._seconds += seconds
+        totals = self._seconds, self._data, self._stall, self.tokens
+        self._page.write_row(self.done, now, totals, self.loss, self._phases)
+        self._began, self._claimed, self._step_stall = now, 0.0, 0.0
+
+    def _show_phase(self) -> None:
+        index, _, timeout = self._open[-1] if self._open else (-1, False, 0.0)
+        if not timeout:  # an outer phase's deadline covers those inside it
+            timeout = next((outer for _, _, outer in reversed(self._open) if outer), 0.0)
+        self._fields.phase, self._fields.phase_timeout = index, timeout
+
+    def _index_for(self, name: str) -> int:
+        index = len(self._phases)
+        if index == MAX_PHASES:
+            return index - 1
+        self._page.name_phase(index, name if index < MAX_PHASES - 1 else "(further phases)")
+        self._indices[name] = index
+        self._phases.append(0.0)
+        return index

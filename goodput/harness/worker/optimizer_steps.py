@@ -1,0 +1,79 @@
+"""Find the steps of a script that does not call `attach`, through torch's global optimizer hooks."""
+
+import inspect
+import os
+import weakref
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from goodput.harness.worker.link import AgentLink
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.protocol import Began
+
+
+class OptimizerSteps:
+    """Counts the first optimizer that steps, and its successor if that one is dropped."""
+
+    def __init__(self, link: AgentLink, torch: ModuleType, optimizers: ModuleType, started: float) -> None:
+        self._link = link
+        self._torch = torch
+        self._started = started
+        self._meter = Meter(link.page)
+        self._counted: weakref.ref[Any] | None = None
+        self._primed = False
+        self._depth = 0
+        optimizers.register_optimizer_step_pre_hook(self._before)
+        optimizers.register_optimizer_step_post_hook(self._after)
+
+    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        # While a step is traced for torch.compile, any effect of ours would become part of its graph.
+        if self._torch.compiler.is_compiling() or self._link.attached:
+            return
+        if self._counted is None or self._counted() is None:
+            self._adopt(optimizer)
+        if self._counted is not None and self._counted() is optimizer:
+            self._depth += 1
+
+    def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._torch.compiler.is_compiling() or not self._depth:
+            return
+        if self._counted is not None and self._counted() is optimizer:
+            self._depth = 0  # a subclass that calls its parent's step runs the hooks twice
+            self._meter.step_done()
+
+    def _adopt(self, optimizer: Any) -> None:
+        if os.getpid() != self._link.pid:
+            return
+        if _is_priming():
+            self._primed = True
+            return
+        first, self._counted = self._counted is None, weakref.ref(optimizer)
+        if first:
+            self._link.ready()
+            step = _steps_taken(optimizer, fresh=self._link.spec.attempt == 0)
+            offset = 1 if self._primed and step == 1 else self._link.spec.counter_offset if step else 0
+            step = step and step - offset
+            self._meter.begin(step or 0, at=self._started)
+            self._link.send(Began(step, "script", self._started, counter_offset=offset))
+
+
+def _is_priming() -> bool:
+    from goodput.torch_private import PRIMING_FUNCTION
+
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != PRIMING_FUNCTION:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _steps_taken(optimizer: Any, *, fresh: bool) -> int | None:
+    """What the optimizer's own counter says; None if it may have resumed and keeps none."""
+    optimizer = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer's state is in there
+    holders = [*optimizer.state.values(), *optimizer.param_groups]
+    counters = [held["step"] for held in holders if isinstance(held, Mapping) and "step" in held]
+    if counters:
+        return max(int(counter) for counter in counters[:64])  # each read may wait for the device
+    # SGD without momentum has no state at any step; every other optimizer has none only before its first.
+    stateless = not any(group.get("momentum", True) for group in optimizer.param_groups)
+    return 0 if fresh or not (optimizer.state or stateless) else None

@@ -1,0 +1,119 @@
+"""What an agent tells a worker when it starts it, and the notes that the worker sends back."""
+
+from typing import Literal
+
+import msgspec
+
+from goodput.checkpoint.memory import Held, Room, Version
+
+SPEC_VARIABLE = "GOODPUT_WORKER"
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where one rank's snapshot is."""
+
+    node: str
+    address: tuple[str, int] | None
+    """Of the agent that serves it to other nodes."""
+    folder: str
+
+
+class FromMemory(msgspec.Struct, tag=True, frozen=True):
+    version: Version
+    places: list[Place]
+
+
+class FromStorage(msgspec.Struct, tag=True, frozen=True):
+    folder: str
+
+
+Source = FromMemory | FromStorage
+
+
+class Program(msgspec.Struct, frozen=True):
+    """A Python program, as the interpreter's own command line would give it."""
+
+    target: str
+    is_module: bool
+    args: list[bytes]
+    """As the kernel passes them, since an argument need not be valid UTF-8."""
+
+
+class WorkerSpec(msgspec.Struct, kw_only=True):
+    """Stored as `spec.json` in the worker's control folder, beside the files named below."""
+
+    program: Program | None
+    node: str
+    run_dir: str
+    attempt: int
+    source: Source | None
+    had_steps: bool
+    """Whether the run has done steps before, which makes a fresh start worth a warning."""
+    room: Room
+    fixed_cadence: bool
+    counter_offset: int = 0
+    """See `Resumed.counter_offset`."""
+    log: str | None
+    """Where a traceback goes if stderr is the console, on which the leader shows it once for all ranks."""
+    expected_environment: dict[str, str | None] | None = None
+    """For a warm worker: what the script had set when a cold one reached its first step."""
+
+
+SPEC = "spec.json"
+PAGE = "page"
+NOTES = "notes"
+JOURNAL = "imports"
+
+
+class Began(msgspec.Struct, tag=True, frozen=True):
+    """The worker knows which step comes next."""
+
+    step: int | None
+    source: Literal["memory", "storage", "script", "none"]
+    at: float
+    seconds: float = 0.0
+    counter_offset: int = 0
+
+
+class Taken(msgspec.Struct, tag=True, frozen=True):
+    held: Held
+    cost: float
+    """What such a snapshot stalls training for."""
+    step_seconds: float
+    last: bool
+    """The worker is finishing or stopping, and waits to be dismissed."""
+    diverged: bool
+    """A loss that is not finite has been recorded."""
+
+
+class Left(msgspec.Struct, tag=True, frozen=True):
+    """The script has left `steps()` early, by `break` or an exception."""
+
+
+class Raised(msgspec.Struct, tag=True, frozen=True):
+    """The script ended with an exception, or with `sys.exit` and a code other than 0."""
+
+    at: float
+    name: str
+    summary: str
+    place: str
+    traceback: str
+    hopeless: bool
+    """Running it again cannot help: the script cannot be loaded, or goodput refused its state."""
+
+
+class Outdated(msgspec.Struct, tag=True, frozen=True):
+    """A warm worker found that a cold one would now import under another environment."""
+
+    variable: str
+
+
+class Signalled(msgspec.Struct, tag=True, frozen=True):
+    signal: int
+
+
+class Warned(msgspec.Struct, tag=True, frozen=True):
+    text: str
+
+
+Note = Began | Taken | Left | Raised | Outdated | Signalled | Warned

@@ -1,0 +1,117 @@
+"""The object that a training script holds."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.page import Page
+from goodput.harness.worker.readings import Readings
+from goodput.harness.worker.saving import Saving
+from goodput.units import parse_duration
+
+
+class Run:
+    """One rank's view of the run. Made by `goodput.attach`."""
+
+    def __init__(
+        self,
+        page: Page,
+        meter: Meter,
+        readings: Readings,
+        saving: Saving | None = None,
+        *,
+        attempt: int = 0,
+        restored: bool = False,
+    ) -> None:
+        self.attempt = attempt
+        """Which start of the workers this is, counted from 0 over the whole run."""
+        self.restored = restored
+        """Whether state was loaded."""
+        self._step: int = page.fields.step
+        self._page, self._meter, self._readings, self._saving = page, meter, readings, saving
+
+    @property
+    def step(self) -> int:
+        """The next step to do, which is also how many are complete."""
+        return self._step
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Yield the steps from where the job left off up to `total`, then write the final checkpoint.
+
+        A step is complete when the loop asks for the next, so `break` or an exception saves no half-done one.
+        """
+        total = operator.index(total)
+        if self._saving and not self._meter.done:
+            self._saving.rewind_generators()
+        self._meter.begin(self._step)
+        try:
+            while self._step < total:
+                step = self._step
+                yield step
+                if self._step == step:  # unless the loop has called step_done itself
+                    self._complete(boundary=step + 1 < total)
+        except GeneratorExit:
+            self._meter.leave_loop()
+            if self._saving:
+                self._saving.abandon()
+            raise
+        self.finish()
+
+    def step_done(self) -> None:
+        """Complete a step, in a loop that owns its iteration. The attached state must be consistent here."""
+        self._complete(boundary=True)
+
+    def finish(self) -> None:
+        """End training, and return when the final checkpoint is durable. Every rank must call it."""
+        if not self._page.fields.finished and self._saving:
+            self._saving.take_last(self._step, final=True)
+        self._meter.leave_loop()
+        self._page.fields.finished = True
+
+    def phase(self, name: str, timeout: float | str | None = None, wait: bool = False) -> AbstractContextManager[None]:
+        """Name the time in a `with` block.
+
+        Args:
+            timeout: Seconds, or a duration such as "10m", that the block may take before it counts as hung.
+            wait: The block waits for input, and is booked as `data`. The phase "data" always is.
+        """
+        seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
+        if seconds is not None and not seconds > 0:
+            raise ValueError(f"the timeout of the phase {name!r} must be above zero, not {timeout!r}")
+        return _Phase(self._meter, str(name), wait or name == "data", seconds or 0.0)
+
+    def record(self, **values: Any) -> None:
+        """Note numbers or 0-d tensors for this step, without waiting for the device.
+
+        `loss` and `tokens` (this rank's share) go to the ledger. Other names are accepted, and not kept.
+        """
+        for name, value in values.items():
+            if value is not None:
+                self._readings.add(name, value)
+
+    def heartbeat(self) -> None:
+        """Show that the worker is making progress although it completes no step."""
+        self._meter.heartbeat()
+
+    def _complete(self, *, boundary: bool) -> None:
+        self._readings.collect()
+        self._step += 1
+        self._page.fields.finished = False
+        self._meter.step_done()
+        if boundary and self._saving:
+            self._saving.at_boundary(self._step)
+
+
+class _Phase:
+    __slots__ = ("_arguments", "_meter")
+
+    def __init__(self, meter: Meter, name: str, wait: bool, timeout: float) -> None:
+        self._meter, self._arguments = meter, (name, wait, timeout)
+
+    def __enter__(self) -> None:
+        self._meter.enter(*self._arguments)
+
+    def __exit__(self, *exception: object) -> None:
+        self._meter.exit()

@@ -1,0 +1,116 @@
+"""A worker's side of snapshots and planned stops: what it does at each step boundary."""
+
+import time
+from collections.abc import Callable
+from time import monotonic
+
+from goodput.checkpoint.memory import Held, Version
+from goodput.checkpoint.snapshotter import Snapshotter
+from goodput.checkpoint.state import Capture, State
+from goodput.errors import EXIT_STOPPED
+from goodput.harness.worker.link import Link
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.protocol import Left, Taken, Warned
+from goodput.harness.worker.readings import Readings
+
+# How long a snapshot waits for the agent to free a slot, if the user fixed the cadence and if not.
+_PATIENCE_FIXED = 1.0
+_PATIENCE_AUTO = 0.002
+
+
+class Saving:
+    def __init__(self, state: State, link: Link, meter: Meter, readings: Readings, *, overlap: bool) -> None:
+        self._link, self._meter, self._readings = link, meter, readings
+        self._fields = link.page.fields
+        self._world_size = state.world.size
+        self.rewind_generators = state.generators.rewind
+        self._last = False
+        self._starved = False
+        self._snapshotter = Snapshotter(
+            state,
+            link.spec.room,
+            overlap=overlap,
+            on_taken=self._taken,
+            warn=lambda text: link.send(Warned(text)),
+        )
+        if overlap:
+            for optimizer in state.optimizers:
+                optimizer.register_step_pre_hook(lambda *_: self._fence())
+
+    def prepare(self, capture: Capture) -> None:
+        self._snapshotter.prepare(capture, self._free())
+
+    def at_boundary(self, step: int) -> None:
+        """`step` steps are complete, and the page already says so."""
+        fields = self._fields
+        if fields.stopping:
+            # The agent reads every rank's step after it raises the flag, so no rank can be past the one chosen.
+            self._wait(lambda: fields.stop_at >= 0)
+            if step >= fields.stop_at:
+                self.take_last(step, final=False)
+                raise SystemExit(EXIT_STOPPED)
+        if step % fields.snapshot_every == 0:
+            self._snapshotter.synchronize()
+            began, fixed = monotonic(), self._link.spec.fixed_cadence
+            # After one wait in vain, training does not pause again until a slot has come back.
+            patience = 0.0 if self._starved else _PATIENCE_FIXED if fixed else _PATIENCE_AUTO
+            self._snapshotter.finish()
+            self._starved = not self._wait(self._free, patience)
+            if not self._starved:
+                self._take(step, final=False, required=fixed)
+            self._meter.stalled(began)
+
+    def take_last(self, step: int, *, final: bool) -> None:
+        """Take a snapshot that must not be skipped, and stay until the job has no more need of this rank."""
+        self._snapshotter.synchronize()
+        began, dismissals = monotonic(), self._fields.dismissals
+        self._snapshotter.finish()
+        self._wait(self._free)
+        self._last = True
+        if not self._take(step, final=final, required=True):
+            raise OSError(f"goodput: no room for the snapshot of step {step}, in memory or on disk")
+        self._snapshotter.finish()
+        self._last = False
+        self._wait(lambda: self._fields.dismissals > dismissals)
+        self._meter.stalled(began)
+        self._meter.leave_loop()
+
+    def abandon(self) -> None:
+        """The script has left the loop in the middle of a step."""
+        self._snapshotter.finish()
+        self._link.send(Left())
+
+    def close(self) -> None:
+        self._snapshotter.close()
+
+    def _take(self, step: int, *, final: bool, required: bool) -> bool:
+        version = Version(step, final, self._link.spec.attempt, self._world_size)
+        self._readings.collect()
+        return self._snapshotter.take(version, self._free(), self._claim, required=required)
+
+    def _free(self) -> list[int]:
+        busy = self._fields.busy
+        return [slot for slot in range(self._link.spec.room.slots) if not busy[slot]]
+
+    def _claim(self, slot: int) -> None:
+        self._fields.busy[slot] = True
+
+    def _taken(self, held: Held, cost: float) -> None:
+        self._link.send(Taken(held, cost, self._meter.step_seconds, self._last, self._readings.diverged))
+
+    def _fence(self) -> None:
+        began = monotonic()
+        self._snapshotter.fence()
+        self._meter.stalled(began)
+
+    def _wait(self, condition: Callable[[], object], patience: float = float("inf")) -> bool:
+        began = monotonic()
+        try:
+            while not condition():
+                if (waited := monotonic() - began) >= patience:
+                    return False
+                self._fields.waiting_for_agent = True
+                time.sleep(min(0.0002 + waited / 20, 0.02))
+        finally:
+            self._fields.waiting_for_agent = False
+        return True

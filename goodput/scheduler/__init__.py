@@ -1,0 +1,1 @@
+"""Where a job runs: its pool of nodes and spares, and Slurm."""
