@@ -9,6 +9,7 @@ from goodput.harness.progress import Row
 from goodput.harness.spawn.recipe import Recipe
 from goodput.harness.worker.protocol import Note, Source
 from goodput.ledger.events import Status
+from goodput.monitors.evidence import Sighting
 from goodput.monitors.signatures import Finding
 
 Address = tuple[str, int]
@@ -147,6 +148,21 @@ class Halt(_Message, frozen=True):
     """A snapshot that a failed rank has finished, which the others get a moment to finish too."""
 
 
+class Probe(_Message, frozen=True):
+    """Look at the ranks. Their pages and processes are always read; the rest costs them something."""
+
+    dumps: bool = False
+    stacks: bool = False
+    device: bool = False
+    dumps_since: float | None = None
+    """Want all the recorders' entries of this many seconds, and nothing about the processes."""
+
+
+class Probed(msgspec.Struct):
+    sightings: list[Sighting]
+    groups: dict[str, list[int]]
+
+
 class VerifySnapshot(_Message, frozen=True):
     held: list[Held]
 
@@ -195,6 +211,7 @@ Order = (
     | Dismiss
     | Forward
     | Halt
+    | Probe
     | VerifySnapshot
     | VerifyCheckpoint
     | Write

@@ -94,17 +94,19 @@ def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_resta
     # An exception before the first step of a warm attempt may be the fork's doing, so a cold one gets its say.
     suspect_fork = reach.warm and reach.step is None and fault.raised
 
+    if fault.cause == "exit_hang":
+        return Decision("none", "its work is done, so it has been ended", history)
     if fault.remedy == "requeue":
         return Decision("requeue", "stopping with the state saved", history)
     if max_restarts is not None:
         if history.restarts >= max_restarts:
-            return Decision("stop", f"--max-restarts {max_restarts} is used up", after)
+            return Decision("stop", f"stopping: --max-restarts {max_restarts} is used up", after)
     elif fault.remedy == "stop" and not suspect_fork:
-        return Decision("stop", "a restart cannot help", after)
+        return Decision("stop", "stopping: a restart cannot help", after)
     elif fault.remedy == "retry_once" and repeated:
-        return Decision("stop", "it failed the same way at the same step before", after)
+        return Decision("stop", "stopping: it failed the same way at the same step before", after)
     elif after.fruitless >= FRUITLESS_RESTARTS:
-        return Decision("stop", f"{FRUITLESS_RESTARTS} restarts in a row reached no new highest step", after)
+        return Decision("stop", f"stopping: {FRUITLESS_RESTARTS} restarts in a row reached no new highest step", after)
 
     if fault.remedy == "replace_node" and fault.nodes:
         return _without_node(fault, nodes, after)

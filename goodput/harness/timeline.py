@@ -21,6 +21,8 @@ class Timeline:
         self._resumed = False
         self._flushed = started
         self._snapshot: int | None = None
+        self.straggling = 0.0
+        """The share of each step that now goes to waiting for a straggler."""
         self.done = 0
         """Steps completed in this attempt."""
 
@@ -48,16 +50,19 @@ class Timeline:
             self._record(self._windows.close())
         return rows
 
+    def flush(self) -> None:
+        self._record(self._windows.close())
+
     def close(self) -> None:
         self.advance(math.inf)
-        self._flushed = -math.inf
         self._resume()
         self._note_snapshot()
 
     def _record(self, windows: list[Worked]) -> None:
         for window in windows:
             self._resume()
-            self._recorder.record(replace(window, time=self._recorder.time(window.time)))
+            excess = max(self.straggling * window.seconds - window.data, 0.0) if window.steps else 0.0
+            self._recorder.record(replace(window, time=self._recorder.time(window.time), straggler=excess))
         if windows:
             self._note_snapshot()
 

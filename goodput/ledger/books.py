@@ -261,6 +261,8 @@ class Books:
         self.incidents.append(incident)
         self.lost_nodes.update(event.nodes if event.kind == "node_lost" else ())
         if event.action == "none":
+            excess = min(event.excess, self._seconds["productive"])
+            self._progress.extend(0, -self._move(excess, "productive", "straggler"))
             return
         if not event.planned:  # a planned stop lets the steps go on until the agreed one
             self._advance(time - event.undetected, "lost_work" if self._stepping else self._ambient)

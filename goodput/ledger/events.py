@@ -97,6 +97,8 @@ class Incident(_Event, tag="incident", frozen=True, kw_only=True):
     action: Action
     undetected: float = 0.0
     """How long before `time` the fault began."""
+    excess: float = 0.0
+    """For a straggler: seconds of the steps before `time` that were spent waiting for it."""
     planned: bool = False
     step: int | None = None
     role: str = "default"

@@ -49,6 +49,8 @@ def find_cause(traces: Traces, signatures: Signatures) -> Cause:
         )
     if raised and raised.hopeless and finding.role != "symptom":
         finding = replace(finding, remedy="stop")
+    elif finding.kind == "desync":  # it may depend on timing, and a warm restart is a cheap way to find out
+        finding = replace(finding, remedy="retry_once")
 
     evidence = [] if finding is own else [finding.line]
     # The kernel's word on a GPU or on this very process outranks what the process made of it.

@@ -122,6 +122,7 @@ class WorkerGroup:
         spec = WorkerSpec(
             program=self._program(local_rank),
             node=site.node,
+            agent_pid=os.getpid(),
             run_dir=str(site.run_dir.path),
             attempt=start.attempt,
             source=start.source,

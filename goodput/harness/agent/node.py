@@ -21,6 +21,7 @@ from goodput.harness import messages as m
 from goodput.harness.agent.custody import Custody
 from goodput.harness.agent.environment import shares_store, worker_environment
 from goodput.harness.agent.group import Site, WorkerGroup
+from goodput.harness.agent.probe import probe
 from goodput.harness.job import Job
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.network import Interface
@@ -128,6 +129,8 @@ class Node:
                     worker.page.fields.dismissals += worker.rank in ranks
             case m.Forward(number) if self._group:
                 self._group.signal(number)
+            case m.Probe() if self._group:
+                return await probe(workers, order, self._site.signatures)
             case m.GetRecipe() if self._site.warmth:
                 return self._site.warmth.recipe
             case m.WarmUp(recipe) if self._site.warmth:
@@ -163,8 +166,8 @@ class Node:
             if shares_store(self._site.environment, job.config):
                 self._store = interface.host_store(port)
                 return host, self._store.port
-            with contextlib.closing(interface.listen()) as probe:
-                return host, probe.getsockname()[1]
+            with contextlib.closing(interface.listen()) as free:
+                return host, free.getsockname()[1]
         except OSError as error:
             raise UsageError(f"cannot listen on {host}:{port} ({error.strerror}); choose another port") from error
 

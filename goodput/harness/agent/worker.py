@@ -13,7 +13,7 @@ from goodput.harness.agent.output import Stderr
 from goodput.harness.worker import protocol
 from goodput.harness.worker.journal import Line
 from goodput.harness.worker.page import Page
-from goodput.harness.worker.protocol import Note, WorkerSpec
+from goodput.harness.worker.protocol import Note, Question, WorkerSpec
 
 _notes: msgspec.json.Decoder[Note] = msgspec.json.Decoder(Note)
 _lines = msgspec.json.Decoder(Line)
@@ -38,7 +38,9 @@ class Worker:
         folder.mkdir(parents=True)
         (folder / protocol.SPEC).write_bytes(msgspec.json.encode(spec))
         self.page = Page.create(folder / protocol.PAGE)
-        os.mkfifo(folder / protocol.NOTES, 0o600)
+        for pipe in (protocol.NOTES, protocol.QUESTIONS):
+            os.mkfifo(folder / pipe, 0o600)
+        self._questions = os.open(folder / protocol.QUESTIONS, os.O_RDWR | os.O_NONBLOCK)
         self._notes = _LineReader(folder / protocol.NOTES)
         self._journal = _LineReader(folder / protocol.JOURNAL)
         asyncio.get_running_loop().add_reader(self._notes.fd, self.read_notes)
@@ -51,6 +53,13 @@ class Worker:
     def step(self) -> int | None:
         step: int = self.page.fields.step
         return step if step >= 0 else None
+
+    def ask(self, question: Question) -> bool:
+        """Whether there is anyone to answer."""
+        if self.alive and self.page.fields.witness:
+            with contextlib.suppress(OSError):  # full, because it has not answered for hours
+                return bool(os.write(self._questions, msgspec.json.encode(question) + b"\n"))
+        return False
 
     def read_notes(self) -> None:
         for line in self._notes.read():
@@ -66,8 +75,9 @@ class Worker:
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._notes.fd)
-        os.close(self._notes.fd)
-        os.close(self._journal.fd)
+        for fd in (self._notes.fd, self._journal.fd, self._questions):
+            os.close(fd)
+        self.pid = None
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -2,9 +2,9 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -17,13 +17,18 @@ from goodput.harness import messages as m
 from goodput.harness.job import Job
 from goodput.harness.leader import blame
 from goodput.harness.leader.cluster import Cluster, Member
+from goodput.harness.leader.hang_watch import HangWatch
+from goodput.harness.leader.probes import Probes
 from goodput.harness.leader.saver import Saver
+from goodput.harness.leader.straggler_watch import StragglerWatch
 from goodput.harness.loop import spawn
 from goodput.harness.policy import Fault, Reach
 from goodput.harness.recorder import Recorder
 from goodput.harness.timeline import Timeline
 from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Outdated, Source, Taken
-from goodput.ledger.events import AttemptStarted
+from goodput.ledger.events import AttemptStarted, Incident
+from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.stragglers import Straggler
 
 _WAIT_FOR_A_CAUSE = 1.5
 _WAIT_FOR_ALL_TO_FINISH = 30.0
@@ -40,6 +45,7 @@ class Context:
     recorder: Recorder
     saver: Saver
     cadence: Cadence
+    deadlines: Deadlines
     warn: Callable[[str], None]
     stop_signal: int | None = None
     """Set when the job is to stop. 0 if it is to start again at once, in other seats."""
@@ -61,6 +67,10 @@ class Attempt:
         self._started = time.monotonic()
         self._timeline = Timeline(context.recorder, len(seats), self._started)
         self._seat_of = {name: seat for seat, name in enumerate(seats)}
+        probes = Probes(self._cluster, seats)
+        self._hangs = HangWatch(context.job, context.deadlines, probes, self.node_of)
+        self._stragglers = StragglerWatch(probes, self._straggling)
+        self._hang: Fault | None = None
         self._source: Source | None = None
         self._warm = False
         self._began: dict[int, Began] = {}
@@ -128,15 +138,24 @@ class Attempt:
 
     async def watch(self) -> Ending:
         context = self._context
-        await self._until(lambda: context.stop_signal is not None)
-        if not self._is_over():
-            await self._stop()
+        monitors = [spawn(self._monitor(self._watch_for_hangs()))]
+        if self.world_size > 1:
+            monitors.append(spawn(self._monitor(self._stragglers.run())))
+        try:
+            await self._until(lambda: context.stop_signal is not None)
+            if not self._is_over():
+                await self._stop()
+        finally:
+            for monitor in monitors:
+                monitor.cancel()
         if context.saver.fatal:
             raise GoodputError(context.saver.fatal)
         if self._outdated:
             return "outdated"
         if not context.stop_signal and (self._failures or self._lost):
             return await self._fault()
+        if not context.stop_signal and self._hang:
+            return self._hang
         finished = context.stop_signal is None or (self._all_exited_cleanly() and self._has_finished())
         return "finished" if finished else "stopped"
 
@@ -153,7 +172,9 @@ class Attempt:
 
     def tick(self) -> None:
         if not self._closed:
-            self._timeline.advance(time.monotonic())
+            rows = self._timeline.advance(time.monotonic())
+            self._hangs.observe(rows)
+            self._stragglers.observe(rows)
 
     def lost(self, member: Member) -> None:
         if self._members.get(member.name) is member:
@@ -167,6 +188,8 @@ class Attempt:
                 for row in report.rows:
                     row.time = member.on_our_clock(row.time)
                 self._timeline.add(self._seat_of[member.name], report.rows)
+                if member.name == self.seats[0]:
+                    self.tick()
             case m.Noted():
                 self._noted(member, report.rank, report.note)
             case m.Failed():
@@ -178,6 +201,7 @@ class Attempt:
         match note:
             case Began():
                 self._began[rank] = note
+                self._hangs.expects_steps = True
                 self._timeline.began(replace(note, at=member.on_our_clock(note.at)))
                 if len(self._began) == self.world_size:
                     self._announce(note)
@@ -241,6 +265,40 @@ class Attempt:
                 await self._until(lambda: False, grace)
                 saving.cancel()
 
+    async def _monitor(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._context.warn(f"a monitor has failed, and training goes on without it: {error!r}")
+
+    async def _watch_for_hangs(self) -> None:
+        self._hang = await self._hangs.until_hung()
+        self._cluster.changes.notify()
+
+    def _straggling(self, found: Straggler | None, is_new: bool) -> None:
+        self._timeline.flush()
+        self._timeline.straggling = found.share if found else 0.0
+        if found and is_new:
+            recorder, node = self._context.recorder, self.node_of[found.rank]
+            headline = (
+                f"rank {found.rank} on {node} is a straggler: the others wait for it for {found.share:.0%} of each step"
+            )
+            say(headline)
+            recorder.record(
+                Incident(
+                    time=recorder.time(),
+                    kind="straggler",
+                    cause="slow_rank",
+                    action="none",
+                    excess=found.seconds,
+                    step=self.step,
+                    role=self._context.job.config.role,
+                    ranks=[found.rank],
+                    nodes=[node],
+                    evidence=[headline],
+                )
+            )
+
     async def _fault(self) -> Fault:
         deadline = time.monotonic() + _WAIT_FOR_A_CAUSE
         while not (self._lost or blame.is_conclusive(self._failures)):
@@ -281,7 +339,9 @@ class Attempt:
         await self._cluster.changes.until(lambda: self._is_over() or condition(), patience)
 
     def _is_over(self) -> bool:
-        ended = self._failures or self._lost or self._outdated or self._closed or self._context.saver.fatal
+        ended = (
+            self._failures or self._lost or self._hang or self._outdated or self._closed or self._context.saver.fatal
+        )
         return bool(ended) or len(self._exits) == self.world_size
 
     def _has_finished(self) -> bool:

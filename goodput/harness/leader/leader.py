@@ -26,6 +26,7 @@ from goodput.harness.recorder import Recorder
 from goodput.harness.spawn.recipe import Recipe
 from goodput.harness.worker.protocol import Signalled, Warned
 from goodput.ledger.events import Action, Ended, Incident, IncidentKind, Saving, Status
+from goodput.monitors.deadlines import Deadlines
 from goodput.status import NodeStatus
 
 _WARNINGS_REMEMBERED = 256
@@ -39,7 +40,8 @@ class Leader:
         self._sources = Sources(checkpoints, run_id, cluster, self._saver, recorder)
         self._seating = Seating(job, cluster, recorder)
         cadence = Cadence(job.settings.snapshot_every, job.settings.checkpoint_every)
-        self._context = Context(job, cluster, recorder, self._saver, cadence, self._warn)
+        deadlines = Deadlines(job.settings.hang_timeout, job.settings.hang_ceiling, job.settings.startup_timeout)
+        self._context = Context(job, cluster, recorder, self._saver, cadence, deadlines, self._warn)
         self._history = History(restarts=recorder.books.restarts)
         self._attempt: Attempt | None = None
         self._interrupted_at: float | None = None
@@ -136,7 +138,7 @@ class Leader:
                 member.state = "drained"
             elif member and decision.bench:
                 member.benched, self._vacate = True, [member.name]
-        ends: dict[Action, Status] = {"stop": "failed", "requeue": "stopped"}
+        ends: dict[Action, Status] = {"stop": "failed", "requeue": "stopped", "none": "succeeded"}
         return ends.get(decision.action)
 
     async def _take_over(self, predecessor: str, last_heard: float) -> Status | None:

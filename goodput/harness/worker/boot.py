@@ -13,8 +13,8 @@ from pathlib import Path
 from time import monotonic
 from types import TracebackType
 
-from goodput.errors import GoodputError
-from goodput.harness.worker import protocol
+from goodput.errors import EXIT_STOPPED, GoodputError
+from goodput.harness.worker import protocol, witness
 from goodput.harness.worker.journal import Journal
 from goodput.harness.worker.link import AgentLink, agent_link
 from goodput.harness.worker.optimizer_steps import OptimizerSteps
@@ -30,8 +30,11 @@ def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], b
     _observe(link, launch_environment, matters)
     try:
         _run_as_main(link.spec.program)
+        _note_end(link)
     except SystemExit as exit_:
-        if exit_.code not in (None, 0) and not link.page.fields.stopping:
+        if exit_.code in (None, 0):
+            _note_end(link)
+        elif not (exit_.code == EXIT_STOPPED and link.page.fields.stopping):
             _report(link, exit_)
         raise
     except BaseException as error:
@@ -89,6 +92,7 @@ def _observe(link: AgentLink, launch: Mapping[str, str], matters: Callable[[str]
         if optimizers and hasattr(optimizers, "Optimizer"):
             hooked = True
             OptimizerSteps(link, sys.modules["torch"], optimizers, started)
+            witness.start_answering(link.folder, link.page)
 
     def on_ready() -> None:
         now, expected = journal.ready(), link.spec.expected_environment
@@ -101,7 +105,13 @@ def _observe(link: AgentLink, launch: Mapping[str, str], matters: Callable[[str]
     journal = Journal(link.folder / protocol.JOURNAL, launch, hook_torch)
     sys.meta_path.insert(0, journal)
     link.on_ready = on_ready
+    witness.allow_stack_dumps(link.folder, link.spec.agent_pid)
     hook_torch()
+
+
+def _note_end(link: AgentLink) -> None:
+    if os.getpid() == link.pid:
+        link.page.fields.script_ended, link.page.fields.moved_at = True, monotonic()
 
 
 def _report(link: AgentLink, error: BaseException) -> None:

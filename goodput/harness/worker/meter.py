@@ -22,7 +22,8 @@ class Meter:
         self._claimed = 0.0  # time in phases and stalls since the last row
         self._indices: dict[str, int] = {}
         self._phases: list[float] = []
-        self._open: list[tuple[int, bool, float]] = []
+        self._open: list[tuple[int, bool]] = []
+        self._deadlines: list[tuple[float, float, float] | None] = []  # for each open phase: end, length, start
 
     def begin(self, step: int, at: float | None = None) -> None:
         """The next step starts now, or started `at`. Of what came before, only phases and stalls count."""
@@ -53,14 +54,16 @@ class Meter:
         self._claimed += now - since
 
     def enter(self, name: str, wait: bool, timeout: float) -> None:
-        self._credit()
+        now = self._credit()
         index = self._indices.get(name)
-        self._open.append((self._index_for(name) if index is None else index, wait, timeout))
+        self._open.append((self._index_for(name) if index is None else index, wait))
+        self._deadlines.append((now + timeout, timeout, now) if timeout else None)
         self._show_phase()
 
     def exit(self) -> None:
         self._credit()
         self._open.pop()
+        self._deadlines.pop()
         self._show_phase()
         if not self._in_loop and not self._open:
             self.leave_loop()
@@ -73,9 +76,9 @@ class Meter:
         if self._open:
             spent = now - self._mark
             self._claimed += spent
-            for index in {index for index, _, _ in self._open}:
+            for index in {index for index, _ in self._open}:
                 self._phases[index] += spent
-            if any(wait for _, wait, _ in self._open):
+            if any(wait for _, wait in self._open):
                 self._data += spent
         self._mark = self._fields.moved_at = now
         return now
@@ -87,10 +90,9 @@ class Meter:
         self._began, self._claimed, self._step_stall = now, 0.0, 0.0
 
     def _show_phase(self) -> None:
-        index, _, timeout = self._open[-1] if self._open else (-1, False, 0.0)
-        if not timeout:  # an outer phase's deadline covers those inside it
-            timeout = next((outer for _, _, outer in reversed(self._open) if outer), 0.0)
-        self._fields.phase, self._fields.phase_timeout = index, timeout
+        fields = self._fields
+        fields.phase = self._open[-1][0] if self._open else -1
+        _, fields.phase_timeout, fields.phase_began = min(filter(None, self._deadlines), default=(0.0, 0.0, 0.0))
 
     def _index_for(self, name: str) -> int:
         index = len(self._phases)

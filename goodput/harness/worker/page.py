@@ -28,7 +28,10 @@ class Fields(ctypes.Structure):
         ("step", ctypes.c_int64),  # the next to do; -1 until known
         ("moved_at", ctypes.c_double),  # the last step, heartbeat, or edge of a phase
         ("phase", ctypes.c_int64),  # the innermost open one; -1 for none
-        ("phase_timeout", ctypes.c_double),  # its declared deadline; 0 for none
+        ("phase_timeout", ctypes.c_double),  # of the open phase whose declared deadline comes first; 0 for none
+        ("phase_began", ctypes.c_double),  # when that one was entered
+        ("witness", ctypes.c_int64),  # the id of the thread that answers the agent's questions; 0 for none
+        ("script_ended", ctypes.c_bool),
         ("finished", ctypes.c_bool),
         ("waiting_for_agent", ctypes.c_bool),
         # The agent's.

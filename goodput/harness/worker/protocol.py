@@ -44,6 +44,7 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
 
     program: Program | None
     node: str
+    agent_pid: int = 0
     run_dir: str
     attempt: int
     source: Source | None
@@ -63,6 +64,20 @@ SPEC = "spec.json"
 PAGE = "page"
 NOTES = "notes"
 JOURNAL = "imports"
+QUESTIONS = "questions"
+TESTIMONY = "testimony"
+STACKS = "stacks"
+
+
+class Question(msgspec.Struct):
+    number: int
+    device: bool
+
+
+class Testimony(msgspec.Struct):
+    dumps: list[bytes]
+    groups: dict[str, list[int]]
+    device_busy: bool
 
 
 class Began(msgspec.Struct, tag=True, frozen=True):

@@ -80,6 +80,8 @@ class Run:
         seconds = parse_duration(timeout) if isinstance(timeout, str) else timeout
         if seconds is not None and not seconds > 0:
             raise ValueError(f"the timeout of the phase {name!r} must be above zero, not {timeout!r}")
+        if seconds and self._saving:
+            self._saving.check_group_timeout(name, seconds)
         return _Phase(self._meter, str(name), wait or name == "data", seconds or 0.0)
 
     def record(self, **values: Any) -> None:

@@ -1,9 +1,11 @@
 """A worker's side of snapshots and planned stops: what it does at each step boundary."""
 
+import math
 import time
 from collections.abc import Callable
 from time import monotonic
 
+from goodput import torch_private_c10d
 from goodput.checkpoint.memory import Held, Version
 from goodput.checkpoint.snapshotter import Snapshotter
 from goodput.checkpoint.state import Capture, State
@@ -26,6 +28,7 @@ class Saving:
         self.rewind_generators = state.generators.rewind
         self._last = False
         self._starved = False
+        self._checked: set[str] = set()
         self._snapshotter = Snapshotter(
             state,
             link.spec.room,
@@ -79,6 +82,18 @@ class Saving:
         """The script has left the loop in the middle of a step."""
         self._snapshotter.finish()
         self._link.send(Left())
+
+    def check_group_timeout(self, phase: str, seconds: float) -> None:
+        if phase in self._checked or self._world_size == 1:
+            return
+        self._checked.add(phase)
+        if (limit := torch_private_c10d.collective_timeout()) and seconds > limit:
+            self._link.send(
+                Warned(
+                    f"the phase {phase!r} may take {seconds:g} s, but ranks that wait for it give up after the process "
+                    f"group's {limit:g} s; pass init_process_group(timeout=timedelta(seconds={math.ceil(seconds)}))"
+                )
+            )
 
     def close(self) -> None:
         self._snapshotter.close()

@@ -1,0 +1,175 @@
+"""Gather the evidence on this node's ranks. It takes a bounded time, whatever they do."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from goodput.harness.agent.worker import Worker
+from goodput.harness.loop import off_loop
+from goodput.harness.messages import Probe, Probed
+from goodput.harness.worker import protocol
+from goodput.harness.worker.protocol import Question, Testimony
+from goodput.harness.worker.witness import STACK_SIGNAL
+from goodput.monitors.evidence import ProcessState, Sighting
+from goodput.monitors.recorder import Dump, DumpError, Entry, parse_dump
+from goodput.monitors.signatures import Signatures
+from goodput.monitors.stacks import Frame, parse_faulthandler, parse_py_spy
+
+_PATIENCE = 0.7
+_ENTRIES_KEPT = 32  # of each group's finished ones, for a hang
+
+_numbers = itertools.count()
+
+
+async def probe(workers: Sequence[Worker], order: Probe, signatures: Signatures) -> Probed:
+    live = [(worker, worker.pid) for worker in workers if worker.alive and worker.pid]
+    sightings = {pid: _from_page(worker) for worker, pid in live}
+    groups: dict[str, list[int]] = {}
+    if order.dumps_since is None:
+        witnesses = {pid: worker.page.fields.witness for worker, pid in live}
+        await _bounded(lambda: _read_processes(sightings, witnesses))
+
+    async def examine(worker: Worker, pid: int) -> None:
+        sighting = sightings[pid]
+        if order.dumps and sighting.state != "stopped" and (testimony := await _question(worker, order)):
+            sighting.dump = await off_loop(lambda: _join(testimony.dumps, order.dumps_since, sighting.dump_clock))
+            sighting.device_busy = testimony.device_busy
+            groups.update(testimony.groups)
+
+    async def trace(worker: Worker, pid: int) -> None:
+        sighting = sightings[pid]
+        sighting.printed = signatures.classify(worker.stderr.since(worker.page.fields.moved_at))
+        if order.stacks:
+            sighting.stack = await off_loop(lambda: _py_spy(pid))
+            # faulthandler reads the stacks without the GIL, which is safe only while they stand still.
+            if not sighting.stack and sighting.state == "sleeping" and (worker.folder / protocol.STACKS).exists():
+                sighting.stack = await _faulthandler(worker, pid)
+
+    await asyncio.gather(*(work(worker, pid) for worker, pid in live for work in (examine, trace)))
+    return Probed(list(sightings.values()), groups)
+
+
+def _from_page(worker: Worker) -> Sighting:
+    fields, now = worker.page.fields, time.monotonic()
+    phase = fields.phase
+    return Sighting(
+        rank=worker.rank,
+        step=worker.step,
+        moved_at=fields.moved_at,
+        phase=worker.page.phase_name(phase) if phase >= 0 else None,
+        phase_age=now - fields.phase_began,
+        phase_timeout=fields.phase_timeout or None,
+        waits_for_agent=fields.waiting_for_agent,
+        script_ended=fields.script_ended,
+        dump_clock=now - time.time(),
+    )
+
+
+def _read_processes(sightings: dict[int, Sighting], witnesses: dict[int, int]) -> None:
+    """Each worker leads a session, which its data loaders and compilers are in too."""
+    sessions = defaultdict(list)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            sessions[os.getsid(process.pid)].append(process)
+    for pid, sighting in sightings.items():
+        for process in sessions[pid]:
+            with contextlib.suppress(psutil.Error, OSError, RuntimeError), process.oneshot():
+                if process.pid == pid:
+                    sighting.state = _state(process)
+                sighting.cpu_seconds += sum(process.cpu_times()[:4])  # with its children that have ended
+                counters = process.io_counters()
+                sighting.io_bytes += counters.read_chars + counters.write_chars + counters.read_bytes
+    for pid, sighting in sightings.items():
+        with contextlib.suppress(OSError, IndexError):  # answering our questions is no sign of work
+            task = Path(f"/proc/{pid}/task/{witnesses[pid]}")
+            sighting.io_bytes -= int((task / "io").read_text().split()[3])
+            sighting.cpu_seconds -= int((task / "schedstat").read_text().split()[0]) / 1e9
+
+
+def _state(process: psutil.Process) -> ProcessState:
+    if "TracerPid:\t0\n" not in Path(f"/proc/{process.pid}/status").read_text():
+        return "traced"
+    status = process.status()
+    return (
+        "stopped" if status == psutil.STATUS_STOPPED else "running" if status == psutil.STATUS_RUNNING else "sleeping"
+    )
+
+
+async def _question(worker: Worker, order: Probe) -> Testimony | None:
+    number = next(_numbers)
+    answer = worker.folder / f"{protocol.TESTIMONY}-{number}"
+    if not worker.ask(Question(number, order.device)) or not await _appears(answer.exists):
+        return None
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        data = answer.read_bytes()
+        for path in worker.folder.glob(f"{protocol.TESTIMONY}-*"):  # with any that came too late
+            path.unlink()
+        return msgspec.msgpack.decode(data, type=Testimony)
+    return None
+
+
+def _join(dumps: list[bytes], since: float | None, clock: float) -> Dump | None:
+    """One rank's recorders as one, cut down to what the leader will look at."""
+    try:
+        parsed = [parse_dump(data) for data in dumps]
+    except DumpError:
+        return None
+    entries = sorted({entry for dump in parsed for entry in dump.entries}, key=lambda entry: entry.time_created_ns)
+    if since is not None:
+        oldest = (time.monotonic() - since - clock) * 1e9
+        return Dump([entry for entry in entries if entry.time_created_ns >= oldest])
+    kept: list[Entry] = []
+    counts: dict[str, int] = defaultdict(int)
+    for entry in reversed(entries):
+        counts[entry.group] += 1
+        if not entry.done or counts[entry.group] <= _ENTRIES_KEPT:
+            kept.append(entry)
+    return Dump(kept[::-1], {name: runs for dump in parsed for name, runs in dump.groups.items()})
+
+
+def _py_spy(pid: int) -> list[Frame]:
+    program = shutil.which("py-spy", path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
+    if program is None:
+        return []
+    command = [program, "dump", "--nonblocking", "--full-filenames", "--json", "--pid", str(pid)]
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return parse_py_spy(subprocess.run(command, capture_output=True, timeout=2 * _PATIENCE, check=False).stdout)
+    return []
+
+
+async def _faulthandler(worker: Worker, pid: int) -> list[Frame]:
+    path = worker.folder / protocol.STACKS
+    with contextlib.suppress(OSError):
+        os.truncate(path, 0)
+        if worker.alive:
+            os.kill(pid, STACK_SIGNAL)
+        if await _appears(lambda: path.stat().st_size):
+            await asyncio.sleep(0.02)  # it is written a word at a time
+            return parse_faulthandler(path.read_text(errors="replace"))
+    return []
+
+
+async def _appears(condition: Callable[[], object]) -> bool:
+    deadline = time.monotonic() + _PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.01)
+    return True
+
+
+async def _bounded(work: Callable[[], None]) -> None:
+    """Even /proc can block, on a process that is stuck in the kernel."""
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(off_loop(work), 3 * _PATIENCE)

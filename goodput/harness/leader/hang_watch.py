@@ -1,0 +1,123 @@
+"""Watch an attempt for hangs: keep the time, ask for evidence when progress stops, and have it judged."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from goodput.harness import messages as m
+from goodput.harness.job import Job
+from goodput.harness.leader.blame import at_step
+from goodput.harness.leader.probes import Probes
+from goodput.harness.loop import off_loop
+from goodput.harness.policy import Fault
+from goodput.harness.progress import Row
+from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.evidence import Sighting
+from goodput.monitors.hangs import Hang, Look, Stage, Stall
+from goodput.monitors.ranks import format_ranks
+
+_POLL = 0.25
+_QUIET = 0.9  # rows come a few times a second, so a longer gap may be a stall
+_SUSPENDED = 5.0  # longer than any round of probes
+
+
+class HangWatch:
+    def __init__(self, job: Job, deadlines: Deadlines, probes: Probes, node_of: Mapping[int, str]) -> None:
+        self._job, self._deadlines, self._probes, self._node_of = job, deadlines, probes, node_of
+        self._started = self._stepped_at = self._moved_at = time.monotonic()
+        self._script = ""
+        self._stall: Stall | None = None
+        self._marks: object = None
+        self._stepped = False
+        self._paused = 0.0  # how long the job, and we with it, has been suspended since its last step
+        self.expects_steps = deadlines.has_seen_steps
+
+    def observe(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if self._stepped:
+                self._deadlines.learn_step(row.seconds / max(row.steps, 1), row.phases)
+            elif row.steps:
+                self._stepped = True
+                self._deadlines.learn_start(row.time - self._started)
+            self._stepped_at, self._paused = row.time, 0.0
+            self._moved_at = max(row.time, self._moved_at)
+
+    async def until_hung(self) -> Fault:
+        self._script = await off_loop(self._read_script)
+        self.expects_steps |= "goodput.attach(" in self._script
+        clock = time.monotonic()
+        while True:
+            await asyncio.sleep(_POLL if clock - self._moved_at < 60 else 4 * _POLL)
+            clock, elapsed = time.monotonic(), time.monotonic() - clock
+            if elapsed > _SUSPENDED:  # time in which this process did not run is not held against the job
+                self._moved_at, self._paused = min(self._moved_at + elapsed, clock), self._paused + elapsed
+            if clock - self._stepped_at < _QUIET or (seen := await self._probes.ask(m.Probe())) is None:
+                continue
+            stall = self._current_stall(seen.sightings)
+            at = time.monotonic() - self._moved_at
+            if isinstance(stall.judge(at, self._discount(seen.sightings)), Look) and (
+                hang := await self._look(stall, seen)
+            ):
+                self._deadlines.fired(hang.place)
+                return self._fault(hang, seen.sightings, self._moved_at)
+
+    def _current_stall(self, sightings: Sequence[Sighting]) -> Stall:
+        """A new one if any rank has moved: a phase's edge or a heartbeat is progress too."""
+        marks = self._stage(), [(s.rank, s.moved_at) for s in sightings]
+        if self._stall is None or marks != self._marks:
+            self._moved_at = max(self._moved_at, *(s.moved_at + s.node_clock for s in sightings if s.moved_at), 0.0)
+            self._stall, self._marks = Stall(self._deadlines, marks[0], len(self._node_of)), marks
+        return self._stall
+
+    async def _look(self, stall: Stall, seen: m.Probed) -> Hang | None:
+        overdue = time.monotonic() - self._moved_at >= self._deadlines.idle(s.phase for s in seen.sightings)
+        probed = await self._probes.ask(m.Probe(dumps=True, stacks=True, device=overdue and self._stepped))
+        if probed is None or [s.moved_at for s in probed.sightings] != [s.moved_at for s in seen.sightings]:
+            return None
+        at = time.monotonic() - self._moved_at
+        verdict = await off_loop(lambda: stall.judge(at, self._discount(probed.sightings), probed.groups))
+        return verdict if isinstance(verdict, Hang) else None
+
+    def _stage(self) -> Stage:
+        """Until the first step, a program that is slow to start looks like one that has no steps."""
+        if self._stepped:
+            return "stepping"
+        if self.expects_steps:
+            return "starting"
+        overdue = time.monotonic() - self._started > self._job.settings.startup_timeout
+        told = self._deadlines.fixed is not None and not re.search(r"optim|[Tt]rain", self._script)
+        return "stepless" if overdue or told else "unknown"
+
+    def _discount(self, sightings: list[Sighting]) -> list[Sighting]:
+        return [msgspec.structs.replace(s, phase_age=s.phase_age - self._paused) for s in sightings]
+
+    def _read_script(self) -> str:
+        with contextlib.suppress(OSError):
+            if (program := self._job.program) and not program.is_module:
+                return Path(program.target).read_text(encoding="utf-8", errors="replace")
+        return ""
+
+    def _fault(self, hang: Hang, sightings: Sequence[Sighting], since: float) -> Fault:
+        nodes = sorted({self._node_of[rank] for rank in hang.culprits})
+        steps = [s.step for s in sightings if s.step is not None and (s.rank in hang.culprits or not hang.culprits)]
+        step = min(steps, default=None)
+        who = f"{format_ranks(hang.culprits)} on {', '.join(nodes[:4])}" if nodes else "the job"
+        waiting = [line for line in hang.evidence if re.search(r"\bwaits? in\b", line)][:1]
+        headline = f"{who} hung{at_step(step)} ({'; '.join([hang.detail, *waiting])})"
+        return Fault(
+            kind=hang.kind,
+            cause=hang.cause,
+            headline=headline,
+            remedy=hang.remedy,
+            ranks=hang.culprits,
+            nodes=nodes,
+            step=step,
+            signature=f"{hang.cause} in {hang.place}",
+            began=since,
+            evidence=[headline, *hang.evidence],
+        )

@@ -1,0 +1,54 @@
+"""How long a job may show no progress, learned from how long things have taken. Pure."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+FLOOR = 30.0
+_MARGIN = 5.0
+
+
+class Deadlines:
+    """Kept across attempts."""
+
+    def __init__(self, fixed: float | None, ceiling: float, startup: float) -> None:
+        self.fixed = fixed
+        self._ceiling, self._startup = ceiling, startup
+        self._longest: dict[str | None, float] = {}  # by phase; None is the part of a step outside any
+        self._longest_start: float | None = None
+        self._fired: Counter[str] = Counter()
+        self.usual_step = 0.0
+
+    @property
+    def has_seen_steps(self) -> bool:
+        return self._longest_start is not None
+
+    def learn_start(self, seconds: float) -> None:
+        self._longest_start = max(seconds, self._longest_start or 0.0)
+
+    def learn_step(self, seconds: float, phases: Mapping[str, float]) -> None:
+        self.usual_step += (seconds - self.usual_step) / (10 if self.usual_step else 1)
+        for phase, spent in (*phases.items(), (None, seconds - max(phases.values(), default=0.0))):
+            self._longest[phase] = max(spent, self._longest.get(phase, 0.0))
+
+    def idle(self, phases: Iterable[str | None]) -> float:
+        """For ranks that do nothing, in these phases."""
+        if self.fixed is not None:
+            return self.fixed
+        longest = max((self._longest.get(phase, 0.0) for phase in phases), default=0.0)
+        return min(max(FLOOR, _MARGIN * longest), self._ceiling)
+
+    def idle_at_start(self) -> float:
+        """A first start may wait long for downloads and queues. Later ones are held to what it took."""
+        if self._longest_start is None:
+            return self._startup
+        return min(max(self.idle([]), FLOOR, _MARGIN * self._longest_start), self._startup)
+
+    def busy(self, *, starting: bool) -> float:
+        return self._startup if starting else self._ceiling
+
+    def fired(self, place: str) -> None:
+        self._fired[place] += 1
+
+    def growth(self, place: str) -> float:
+        """A deadline that has fired twice at one place is more likely wrong than the job, so it doubles each time."""
+        return float(2 ** max(self._fired[place] - 1, 0))

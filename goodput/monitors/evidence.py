@@ -1,0 +1,43 @@
+"""What an agent can see of one rank at one moment."""
+
+from typing import Literal
+
+import msgspec
+
+from goodput.monitors.recorder import Dump
+from goodput.monitors.signatures import Finding
+from goodput.monitors.stacks import Frame
+
+ProcessState = Literal["running", "sleeping", "stopped", "traced"]
+
+
+class Sighting(msgspec.Struct, kw_only=True, omit_defaults=True):
+    rank: int
+
+    # From its page.
+    step: int | None = None
+    moved_at: float = 0.0
+    """Of its last step, heartbeat or edge of a phase. On its node's monotonic clock."""
+    phase: str | None = None
+    phase_age: float = 0.0
+    phase_timeout: float | None = None
+    waits_for_agent: bool = False
+    script_ended: bool = False
+
+    # From the kernel. The counters include the processes that it has started.
+    state: ProcessState = "sleeping"
+    cpu_seconds: float = 0.0
+    io_bytes: int = 0
+
+    printed: Finding | None = None
+    """The strongest error on its stderr since it last moved."""
+
+    # Only if asked for.
+    stack: list[Frame] | None = None
+    dump: Dump | None = None
+    device_busy: bool = False
+    """Its GPU has work queued that is not done."""
+    dump_clock: float = 0.0
+    """Add this to a dump's time, in seconds, to get its node's monotonic time."""
+    node_clock: float = 0.0
+    """Add this to its node's monotonic time to get the leader's."""

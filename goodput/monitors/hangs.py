@@ -1,0 +1,241 @@
+"""Judge a job that has stopped making progress. Pure.
+
+Proof is acted on as soon as it has been seen twice. Idleness is acted on at the deadline. Work is left alone
+up to the ceiling. Killing a healthy job is the worse error, so whatever is unclear counts as work.
+"""
+
+import re
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from goodput.ledger.events import IncidentKind
+from goodput.monitors import waits
+from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.evidence import Sighting
+from goodput.monitors.ranks import format_ranks
+from goodput.monitors.signatures import Remedy
+from goodput.monitors.stacks import Frame, group_stacks, where
+
+_BUSY_CPU = 0.1  # of one core
+_BUSY_IO = 32 << 10  # bytes a second
+_CONFIRM = 0.9  # seconds for which a proof must stand
+_DEBUGGER = re.compile(r"/(i?pdb|bdb|pudb|debugpy|pydevd)\b")
+# Waiting for a peer, where the flight recorder has no entry to show it.
+_BLOCKING_CALLS = {"recv", "send", "recv_object_list", "monitored_barrier", "init_process_group", "new_group"}
+
+Stage = Literal["starting", "stepping", "stepless", "unknown"]
+"""`unknown` is either starting or stepless, and gets the lenience of both."""
+
+
+@dataclass(frozen=True)
+class Hang:
+    kind: IncidentKind
+    cause: str
+    culprits: list[int]
+    detail: str
+    place: str
+    evidence: list[str] = field(default_factory=list)
+    remedy: Remedy = "retry"
+
+
+class Look(NamedTuple):
+    """Something that cannot be ruled in or out without the ranks' dumps and stacks."""
+
+
+class _Sample(NamedTuple):
+    at: float
+    cpu_seconds: float
+    io_bytes: int
+    running: bool
+
+
+class Stall:
+    """One stretch without progress. `at` is seconds into it, not counting time in which the job was suspended."""
+
+    def __init__(self, deadlines: Deadlines, stage: Stage, world_size: int) -> None:
+        self._deadlines, self._stage, self._world_size = deadlines, stage, world_size
+        self._busy_limit = deadlines.busy(starting=stage in ("starting", "unknown"))
+        self._samples: dict[int, deque[_Sample]] = {}
+        self._stopped_since: dict[int, float] = {}
+        self._stacks: dict[int, tuple[list[Frame], float]] = {}  # and since when it has been that
+        self._mismatch_since: float | None = None
+        self._looked_at = self._debugged_at = 0.0
+
+    def judge(
+        self, at: float, sightings: Sequence[Sighting], groups: Mapping[str, Sequence[int]] | None = None
+    ) -> Hang | Look | None:
+        """Give `groups` when the sightings carry dumps and stacks. Only then is a hang ever declared."""
+        self._remember(at, sightings)
+        if not sightings or all(s.waits_for_agent for s in sightings) or self._is_debugged(at, sightings):
+            return None
+        if groups is None:
+            return Look() if self._is_worth_a_look(at, sightings) else None
+        self._looked_at = at
+        # If no rank has a recorder, a missing dump says nothing.
+        dumps = {s.rank: s.dump for s in sightings} if any(s.dump for s in sightings) else {}
+        analysis = waits.analyse(dumps, groups)
+        waiting = set(analysis.waiting) | {s.rank for s in sightings if s.waits_for_agent or _calls_a_peer(s)}
+        hang = self._proof(at, sightings, analysis, waiting) or self._overdue(at, sightings, analysis, waiting)
+        if hang:
+            hang.evidence.extend([*analysis.evidence, *group_stacks({s.rank: s.stack or [] for s in sightings})])
+        return hang
+
+    def _proof(
+        self, at: float, sightings: Sequence[Sighting], analysis: waits.WaitAnalysis, waiting: set[int]
+    ) -> Hang | None:
+        if stopped := self._stopped(at, sightings):
+            return _hang("stopped_process", stopped, "its process is stopped, in")
+        if analysis.verdict != "mismatch":
+            self._mismatch_since = None
+        elif self._mismatch_since is None:
+            self._mismatch_since = at
+        elif at - self._mismatch_since >= _CONFIRM and (
+            not analysis.cycle or all(self._is_frozen(at, s, _CONFIRM) for s in sightings)
+        ):
+            culprits = [s for s in sightings if s.rank in analysis.culprits]
+            return _hang("collective_mismatch", culprits, "its collectives differ, in", "desync", "retry_once")
+        for sighting in self._failed(at, sightings):
+            if waiting - {sighting.rank} and sighting.rank not in waiting and (found := sighting.printed):
+                hang = _hang(found.cause, [sighting], "it failed but did not exit, in", found.kind, found.remedy)
+                hang.evidence.append(found.line)
+                return hang
+        return None
+
+    def _overdue(
+        self, at: float, sightings: Sequence[Sighting], analysis: waits.WaitAnalysis, waiting: set[int]
+    ) -> Hang | None:
+        suspects = [s for s in sightings if s.rank not in waiting]
+        ended = all(s.script_ended for s in sightings)
+        if late := _past_their_phase(sightings):
+            detail = f"the phase {late[0].phase!r} passed its {late[0].phase_timeout:g} s, in"
+            return _hang("phase_timeout", [s for s in late if s in suspects] or late, detail)
+        if any(s.phase_timeout for s in sightings) or (
+            self._stage in ("stepless", "unknown") and not waiting and not ended
+        ):
+            return None
+        growth = self._deadlines.growth(_place(suspects or sightings))
+        limit = self._idle_limit(sightings) * growth
+        quiet_for = at - self._debugged_at
+        working = [s for s in sightings if self._is_working(at, s, limit, s.rank in waiting)]
+        if working or self._all_stopped(sightings):
+            if quiet_for < self._busy_limit * growth:
+                return None
+            if working:
+                return _hang("no_progress", working if waiting else [], "busy without progress in", among=working)
+        elif quiet_for < limit:
+            return None
+        if ended:
+            return _hang("exit_hang", sightings, "the script has ended but the process has not, in")
+        if stuck := [s for s in suspects if s.device_busy]:
+            return _hang("device_stuck", stuck, "its GPU does not finish, in")
+        if not suspects:
+            return _hang(
+                "stuck_collective", [], "every rank waits, so the network or a device is stuck, in", among=sightings
+            )
+        if waiting or self._world_size > len(sightings) or self._world_size == 1:
+            named = [s for s in suspects if s.rank in analysis.culprits] or suspects
+            return _hang("absent_rank" if waiting else "idle", named, "idle in")
+        # Nobody waits for anybody. A rank that is behind the others is still the one to look at.
+        behind = [s for s in suspects if (s.step or 0) < max(other.step or 0 for other in suspects)]
+        return _hang("all_idle", behind, "idle outside any collective, in", among=suspects)
+
+    def _is_worth_a_look(self, at: float, sightings: Sequence[Sighting]) -> bool:
+        since = at - self._looked_at
+        if self._stopped(at, sightings) or _past_their_phase(sightings) or self._mismatch_since is not None:
+            return since >= _CONFIRM
+        limit = self._idle_limit(sightings)
+        for deadline in (limit / 2, limit, self._busy_limit):
+            if self._looked_at < deadline <= at:
+                return True
+        if (at >= limit or self._failed(at, sightings)) and since >= max(_CONFIRM, at / 60):
+            return not all(self._is_busy(at, s, limit) for s in sightings) or since >= limit / 2
+        # A mismatch is worth finding early; after that, ever more rarely.
+        return at >= max(1.0, 2 * self._deadlines.usual_step, 2 * self._looked_at)
+
+    def _idle_limit(self, sightings: Sequence[Sighting]) -> float:
+        if self._stage in ("starting", "unknown") and not all(s.script_ended for s in sightings):
+            return self._deadlines.idle_at_start()
+        return self._deadlines.idle(s.phase for s in sightings)
+
+    def _remember(self, at: float, sightings: Sequence[Sighting]) -> None:
+        horizon = at - 4 * self._idle_limit(sightings)
+        for s in sightings:
+            samples = self._samples.setdefault(s.rank, deque())
+            samples.append(_Sample(at, s.cpu_seconds, s.io_bytes, s.state == "running"))
+            while samples[0].at < horizon:
+                samples.popleft()
+            if s.state == "stopped":
+                self._stopped_since.setdefault(s.rank, at)
+            else:
+                self._stopped_since.pop(s.rank, None)
+            if s.stack and s.stack != self._stacks.get(s.rank, ([], 0))[0]:
+                self._stacks[s.rank] = s.stack, at
+
+    def _is_debugged(self, at: float, sightings: Sequence[Sighting]) -> bool:
+        if any(s.state == "traced" or any(_DEBUGGER.search(f.file) for f in s.stack or ()) for s in sightings):
+            self._debugged_at = self._looked_at = at
+        return self._debugged_at == at
+
+    def _all_stopped(self, sightings: Sequence[Sighting]) -> bool:
+        """Someone has suspended the job."""
+        return self._world_size > 1 and all(s.state == "stopped" for s in sightings)
+
+    def _stopped(self, at: float, sightings: Sequence[Sighting]) -> list[Sighting]:
+        if self._all_stopped(sightings):
+            self._stopped_since.clear()  # they will not all be continued in the same instant
+        return [s for s in sightings if at - self._stopped_since.get(s.rank, at) >= _CONFIRM]
+
+    def _failed(self, at: float, sightings: Sequence[Sighting]) -> list[Sighting]:
+        """Scripts log and retry most errors, but none that is idle after losing its GPU or its memory comes back."""
+        fatal = (s for s in sightings if (p := s.printed) and (p.kind == "gpu_fault" or p.cause.endswith("_oom")))
+        return [s for s in fatal if at >= 2 and not self._is_busy(at, s, 1.0)]
+
+    def _is_working(self, at: float, sighting: Sighting, window: float, waits_for_peer: bool) -> bool:
+        # NCCL and CUDA spin while they wait, so CPU time counts only if the stack moves too.
+        spinning = (waits_for_peer or sighting.device_busy) and self._is_frozen(at, sighting, window / 3)
+        return self._is_busy(at, sighting, window) and not spinning
+
+    def _is_frozen(self, at: float, sighting: Sighting, seconds: float) -> bool:
+        return not sighting.stack or at - self._stacks[sighting.rank][1] >= seconds
+
+    def _is_busy(self, at: float, sighting: Sighting, window: float) -> bool:
+        samples = self._samples[sighting.rank]
+        recent = [sample for sample in samples if sample.at >= at - window]
+        recent = recent if len(recent) > 1 else list(samples)[-2:]
+        if (seconds := recent[-1].at - recent[0].at) <= 0:
+            return True
+        return (
+            recent[-1].cpu_seconds - recent[0].cpu_seconds > _BUSY_CPU * seconds
+            or recent[-1].io_bytes - recent[0].io_bytes > _BUSY_IO * seconds
+            # On a crowded machine a rank can want a core all the time, and hardly ever get one.
+            or sum(sample.running for sample in recent) >= 0.8 * len(recent)
+        )
+
+
+def _hang(
+    cause: str,
+    culprits: Sequence[Sighting],
+    detail: str,
+    kind: IncidentKind = "hang",
+    remedy: Remedy = "retry",
+    among: Sequence[Sighting] = (),
+) -> Hang:
+    place = _place(culprits or among)
+    notes = [
+        f"{format_ranks([s.rank])} printed: {s.printed.line}" for s in culprits[:3] if s.printed and kind == "hang"
+    ]
+    return Hang(kind, cause, [s.rank for s in culprits], f"{detail} {place}", place, notes, remedy)
+
+
+def _place(sightings: Sequence[Sighting]) -> str:
+    return where(sightings[0].stack or []) if sightings else where([])
+
+
+def _past_their_phase(sightings: Sequence[Sighting]) -> list[Sighting]:
+    return [s for s in sightings if s.phase_timeout and s.phase_age > s.phase_timeout]
+
+
+def _calls_a_peer(sighting: Sighting) -> bool:
+    return any(f.function in _BLOCKING_CALLS and "torch/distributed" in f.file for f in sighting.stack or ())

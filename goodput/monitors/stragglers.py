@@ -1,0 +1,100 @@
+"""Find the rank that the others wait for. Pure.
+
+In synchronous training every rank has the same step time, so step times can say only that the job is slow.
+Who makes it slow shows in the flight recorders: that rank reaches each collective after the others.
+"""
+
+import statistics
+from bisect import bisect_right
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from goodput.monitors.recorder import Dump
+
+WINDOW = 48  # steps
+_LEAST_SHARE = 0.12  # of a step; a rank that is 30% slower holds the others for 0.23
+_LEAST_SECONDS = 0.003  # below this, waits are the scheduler's doing
+_CONSISTENCY = 0.85
+
+Interval = tuple[float, float]
+
+
+class Straggler(NamedTuple):
+    rank: int
+    share: float
+    """Of each step, that the others spend waiting for it."""
+    seconds: float
+    """That they have waited in the steps examined."""
+
+
+def lateness(dumps: Mapping[int, tuple[Dump, float]], steps: Sequence[Interval]) -> list[dict[int, float] | None]:
+    """For each step, how long each rank was waited for, less how long it waited itself.
+
+    Each dump comes with what to add to its times to put them on the steps' clock. A step that the dumps do
+    not reach back to is None.
+    """
+    arrivals: dict[object, dict[int, float]] = defaultdict(dict)
+    for rank, (dump, clock) in dumps.items():
+        for entry in dump.entries:
+            if not entry.p2p:
+                arrivals[entry.group, entry.backend, entry.generation, entry.seq][rank] = (
+                    entry.time_created_ns / 1e9 + clock
+                )
+    ends = [end for _, end in steps]
+    late: list[dict[int, list[Interval]]] = [defaultdict(list) for _ in steps]
+    early: list[dict[int, list[Interval]]] = [defaultdict(list) for _ in steps]
+    for times in arrivals.values():
+        last = max(times, key=times.__getitem__)
+        index = bisect_right(ends, times[last])
+        if len(times) > 1 and index < len(steps) and times[last] >= steps[index][0]:
+            usual = statistics.median(time for rank, time in times.items() if rank != last)
+            late[index][last].append((usual, times[last]))
+            for rank, time in times.items():
+                early[index][rank].append((time, times[last]))
+    return [
+        {rank: _length(spans) - _length(waited[rank]) for rank, spans in waited_for.items()} if waited_for else None
+        for waited_for, waited in zip(late, early, strict=True)
+    ]
+
+
+def _length(spans: list[Interval]) -> float:
+    """Of their union, since asynchronous collectives overlap."""
+    length, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        length += max(end - max(start, reached), 0.0)
+        reached = max(reached, end)
+    return length
+
+
+class Laggards:
+    """The latest steps' lateness. Noise changes its victim from step to step, and a straggler does not."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[float, int | None, float]] = deque(maxlen=WINDOW)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._steps) == WINDOW
+
+    @property
+    def has_suspect(self) -> bool:
+        """Whether the newest steps point at one rank, so that more of them are worth a look."""
+        return self._most_late(list(self._steps)[-WINDOW // 6 :]) is not None
+
+    def add(self, seconds: float, late: Mapping[int, float]) -> None:
+        rank = max(late, key=late.__getitem__)
+        held_up = late[rank] >= max(_LEAST_SHARE * seconds, _LEAST_SECONDS)
+        self._steps.append((seconds, rank if held_up else None, late[rank]))
+
+    def straggler(self) -> Straggler | None:
+        if not self.is_full or (rank := self._most_late(self._steps)) is None:
+            return None
+        waited = sum(min(late, seconds) for seconds, who, late in self._steps if who == rank)
+        return Straggler(rank, waited / sum(seconds for seconds, _, _ in self._steps), waited)
+
+    @staticmethod
+    def _most_late(steps: Sequence[tuple[float, int | None, float]]) -> int | None:
+        for rank, count in Counter(who for _, who, _ in steps).most_common(1):
+            return rank if count >= _CONSISTENCY * len(steps) else None
+        return None
