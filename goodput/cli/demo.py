@@ -1,0 +1,46 @@
+"""`goodput demo`."""
+
+import argparse
+import time
+from pathlib import Path
+
+from goodput.dashboards.text import render
+from goodput.errors import UsageError
+from goodput.harness.demo import run_demo
+from goodput.rundir import RunDir
+
+_LEAST_TEXT_BYTES = 1024
+_MOST_SPARES = 8
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="goodput demo",
+        description="Train a small GPT on this machine, kill a worker and then a node, and print the report.",
+    )
+    parser.add_argument("--data", metavar="FILE", type=Path, help="text to train on (default: Python's own library)")
+    parser.add_argument("--steps", metavar="N", type=int, default=900, help="(default: %(default)s)")
+    parser.add_argument("--spares", metavar="N", type=int, default=1, help="with 0, no node is lost (default: 1)")
+    parser.add_argument("--run-dir", metavar="DIR", type=Path, help="(default: new, under ./goodput-runs/)")
+    args = parser.parse_args(argv)
+    if args.steps < 1 or not 0 <= args.spares <= _MOST_SPARES:
+        raise UsageError(f"--steps must be 1 or more, and --spares from 0 to {_MOST_SPARES}")
+    if args.data:
+        _check_text(args.data)
+
+    run_dir = RunDir((args.run_dir or Path("goodput-runs", time.strftime("demo-%Y%m%d-%H%M%S"))).absolute())
+    run_dir.create()
+    if run_dir.is_held(run_dir.newest_epoch()):
+        raise run_dir.in_use()
+    code = run_demo(run_dir, args.steps, args.data, args.spares)
+    print(f"\n{render(run_dir.books_for_report().summary())}")
+    return code
+
+
+def _check_text(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            if len(file.read(_LEAST_TEXT_BYTES)) < _LEAST_TEXT_BYTES:
+                raise UsageError(f"{path} is too short to train on; give at least 1 KiB of text")
+    except OSError as error:
+        raise UsageError(f"cannot read {path} ({error.strerror})") from error
