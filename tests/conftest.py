@@ -23,10 +23,10 @@ def unbroken(tmp_path_factory):
     """`unbroken(steps, ranks)` is each rank's digest after a run of the trainer that nothing disturbed."""
 
     @functools.cache
-    def digests(steps, ranks=2):
+    def digests(steps, ranks=2, flags=""):
         lab = Lab(tmp_path_factory.mktemp("unbroken"))
         try:
-            lab.train("--restart cold --snapshot-every 1000000", f"--steps {steps}", ranks=ranks).wait()
+            lab.train("--restart cold --snapshot-every 1000000", f"--steps {steps} {flags}", ranks=ranks).wait()
             return lab.digests()
         finally:
             lab.close()

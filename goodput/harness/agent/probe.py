@@ -139,7 +139,7 @@ def _join(dumps: list[bytes], since: float | None, clock: float) -> Dump | None:
 
 
 def _py_spy(pid: int) -> list[Frame]:
-    program = shutil.which("py-spy", path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
+    program = shutil.which("py-spy", path=f"{os.environ.get('PATH', '')}:{sysconfig.get_path('scripts')}")
     if program is None:
         return []
     command = [program, "dump", "--nonblocking", "--full-filenames", "--json", "--pid", str(pid)]

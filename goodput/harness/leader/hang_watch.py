@@ -13,7 +13,7 @@ from goodput.harness import messages as m
 from goodput.harness.job import Job
 from goodput.harness.leader.blame import at_step
 from goodput.harness.leader.probes import Probes
-from goodput.harness.loop import off_loop
+from goodput.harness.loop import off_loop, spawn
 from goodput.harness.policy import Fault
 from goodput.harness.progress import Row
 from goodput.monitors.deadlines import Deadlines
@@ -23,13 +23,14 @@ from goodput.monitors.ranks import format_ranks
 
 _POLL = 0.25
 _QUIET = 0.9  # rows come a few times a second, so a longer gap may be a stall
-_SUSPENDED = 5.0  # longer than any round of probes
+_SUSPENDED = 0.75  # a sleep that overruns by this much was not merely late
 
 
 class HangWatch:
     def __init__(self, job: Job, deadlines: Deadlines, probes: Probes, node_of: Mapping[int, str]) -> None:
         self._job, self._deadlines, self._probes, self._node_of = job, deadlines, probes, node_of
         self._started = self._stepped_at = self._moved_at = time.monotonic()
+        self._awake_at = self._excused_until = self._started
         self._script = ""
         self._stall: Stall | None = None
         self._marks: object = None
@@ -50,13 +51,25 @@ class HangWatch:
     async def until_hung(self) -> Fault:
         self._script = await off_loop(self._read_script)
         self.expects_steps |= "goodput.attach(" in self._script
-        clock = time.monotonic()
+        clock = spawn(self._notice_suspensions())
+        try:
+            return await self._watch()
+        finally:
+            clock.cancel()
+
+    async def _notice_suspensions(self) -> None:
+        """Time in which this process did not run is not held against the job."""
         while True:
-            await asyncio.sleep(_POLL if clock - self._moved_at < 60 else 4 * _POLL)
-            clock, elapsed = time.monotonic(), time.monotonic() - clock
-            if elapsed > _SUSPENDED:  # time in which this process did not run is not held against the job
-                self._moved_at, self._paused = min(self._moved_at + elapsed, clock), self._paused + elapsed
-            if clock - self._stepped_at < _QUIET or (seen := await self._probes.ask(m.Probe())) is None:
+            self._awake_at = time.monotonic()
+            await asyncio.sleep(_POLL)
+            if (gap := time.monotonic() - self._awake_at - _POLL) > _SUSPENDED:
+                self._paused += gap
+                self._excused_until, self._stall = time.monotonic(), None
+
+    async def _watch(self) -> Fault:
+        while True:
+            await asyncio.sleep(_POLL if time.monotonic() - self._moved_at < 60 else 4 * _POLL)
+            if time.monotonic() - self._stepped_at < _QUIET or (seen := await self._probes.ask(m.Probe())) is None:
                 continue
             stall = self._current_stall(seen.sightings)
             at = time.monotonic() - self._moved_at
@@ -70,7 +83,8 @@ class HangWatch:
         """A new one if any rank has moved: a phase's edge or a heartbeat is progress too."""
         marks = self._stage(), [(s.rank, s.moved_at) for s in sightings]
         if self._stall is None or marks != self._marks:
-            self._moved_at = max(self._moved_at, *(s.moved_at + s.node_clock for s in sightings if s.moved_at), 0.0)
+            moves = (s.moved_at + s.node_clock for s in sightings if s.moved_at)
+            self._moved_at = max(self._moved_at, self._excused_until, *moves)
             self._stall, self._marks = Stall(self._deadlines, marks[0], len(self._node_of)), marks
         return self._stall
 
@@ -81,7 +95,8 @@ class HangWatch:
             return None
         at = time.monotonic() - self._moved_at
         verdict = await off_loop(lambda: stall.judge(at, self._discount(probed.sightings), probed.groups))
-        return verdict if isinstance(verdict, Hang) else None
+        awake = stall is self._stall and time.monotonic() - self._awake_at < _POLL + _SUSPENDED
+        return verdict if isinstance(verdict, Hang) and awake else None
 
     def _stage(self) -> Stage:
         """Until the first step, a program that is slow to start looks like one that has no steps."""

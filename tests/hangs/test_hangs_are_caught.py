@@ -1,0 +1,118 @@
+"""Real jobs that hang: the right culprit is named, and training goes on."""
+
+import pytest
+
+from tests.support.jobs import SCRIPTS
+
+STALLS = SCRIPTS / "stalls.py"
+
+
+def named(lab):
+    incidents = (i for i in lab.report()["incidents"] if i["kind"] != "straggler")
+    return [(i["kind"], i["cause"], i["ranks"], i["step"]) for i in incidents]
+
+
+def evidence(lab, index=0):
+    return "\n".join(lab.report()["incidents"][index]["evidence"])
+
+
+def test_proof_is_acted_on_without_waiting_for_any_deadline(lab, unbroken):
+    faults = "--fault stop,rank=0,step=10,attempt=0 --fault oom_and_stay,rank=1,step=20,attempt=1"
+    lab.train("--hang-timeout 1h --snapshot-every 3", faults).wait()
+    assert named(lab) == [("hang", "stopped_process", [0], 10), ("crash", "cuda_oom", [1], 20)]
+    assert lab.digests() == unbroken(40)
+
+
+def test_idle_ranks_are_named_at_the_deadline_with_where_they_are(lab, unbroken):
+    faults = "--fault hang,at=data,rank=1,step=10,attempt=0 --fault hold_gil,rank=0,step=20,attempt=1"
+    output = lab.train("--hang-timeout 3", faults).wait()
+
+    assert named(lab) == [("hang", "absent_rank", [1], 10), ("hang", "absent_rank", [0], 20)]
+    assert "hung at step 10 (idle in trainer.py" in output
+    assert "read_shard; 1 rank waits in" in output
+    assert "no dump from rank 0" in evidence(lab, 1)
+    assert lab.report()["seconds"]["detection"] > 2 * 3 - 0.5
+    assert lab.digests() == unbroken(40)
+
+
+def test_stacks_come_from_faulthandler_where_py_spy_is_refused(lab):
+    refused = lab.script("#!/bin/sh\necho 'Permission Denied' >&2; exit 1\n", "bin/py-spy")
+    refused.chmod(0o755)
+    environment = {"PATH": f"{refused.parent}:{lab.environment['PATH']}"}
+    output = lab.train("--hang-timeout 2", "--fault hang,rank=1,step=4,attempt=0", env=environment).wait()
+    assert "read_shard" in output
+
+
+@pytest.mark.parametrize(
+    ("stall", "ranks", "expected", "shown"),
+    [
+        ("subgroup", 4, ("hang", "absent_rank", [3], 5), "of group 2"),
+        ("loader", 2, ("hang", "absent_rank", [1], 5), "rank 1: stalls.py"),
+        ("poll", 2, ("hang", "all_idle", [], 5), "wait_for_a_file_that_never_comes"),
+    ],
+)
+def test_each_kind_of_idleness(lab, stall, ranks, expected, shown):
+    lab.run("--hang-timeout", 3, STALLS, stall, ranks=ranks).wait()
+    assert named(lab) == [expected]
+    assert shown in evidence(lab)
+
+
+def test_mismatched_collectives_are_a_desync(lab):
+    lab.run("--hang-timeout", "1h", STALLS, "mismatch", ranks=3).wait()
+    assert named(lab) == [("desync", "collective_mismatch", [2], 5)]
+    assert lab.report()["incidents"][0]["action"] == "restart"
+
+
+def test_a_declared_phase_may_be_long_but_not_longer_than_it_said(lab):
+    output = lab.run("--hang-timeout", 1, STALLS, "declared").wait()
+    assert named(lab) == [("hang", "phase_timeout", [0], 5)]
+    assert output.count("init_process_group(timeout=timedelta(seconds=3600))") == 1
+
+
+def test_a_start_that_never_ends(lab):
+    job = lab.train("--startup-timeout 20", "--fault hang,at=start,rank=1,attempt=0")
+    job.wait()
+    assert named(lab) == [("hang", "absent_rank", [1], None)]
+
+
+def test_a_finished_job_that_does_not_exit_is_ended_and_has_succeeded(lab):
+    lab.run("--hang-timeout", 2, STALLS, "exit").wait()
+    assert named(lab) == [("hang", "exit_hang", [1], 10)]
+    assert (lab.report()["status"], lab.report()["attempts"]) == ("succeeded", 1)
+
+
+def test_a_slow_rank_is_named_and_its_excess_is_booked(lab):
+    lab.train(script_flags="--steps 120 --step-seconds 0.06 --fault sleep,rank=1,seconds=0.03").wait()
+    report = lab.report()
+    (incident,) = report["incidents"]
+    assert (incident["kind"], incident["ranks"], incident["action"]) == ("straggler", [1], "none")
+    assert incident["step"] <= 100
+    assert report["seconds"]["straggler"] == pytest.approx(120 * 0.03, rel=0.35)
+
+
+def test_a_users_own_signature_decides_the_cause_and_the_action(lab):
+    table = lab.script("- cause: licence_expired\n  text: [injected]\n  remedy: stop\n", "causes.yaml")
+    lab.train(f"--signatures {table}", "--fault raise,step=2", ranks=1).wait(1)
+    assert named(lab) == [("crash", "licence_expired", [0], 2)]
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_does_not_end_is_caught_through_nccls_recorder(lab):
+    script = lab.script(
+        "import torch, torch.distributed as dist, goodput\n"
+        "from goodput import torch_private\n"
+        "from goodput.monitors.recorder import parse_dump\n"
+        "torch.cuda.set_device(0)\n"
+        "dist.init_process_group('nccl')\n"
+        "x = torch.ones(1, device='cuda')\n"
+        "run = goodput.attach({'x': x})\n"
+        "for step in run.steps(10):\n"
+        "    if step == 5 and run.attempt == 0:\n"
+        "        torch.cuda._sleep(40 * 10**9)  # cycles: it ends by itself within half a minute\n"
+        "    dist.all_reduce(x); x.item()\n"
+        "entries = [entry for dump in torch_private.flight_recorder_dumps() for entry in parse_dump(dump).entries]\n"
+        "assert any(entry.backend == 'nccl' for entry in entries)\n"
+    )
+    lab.run("--hang-timeout", 4, script, ranks=1).wait()
+    ((kind, cause, _, step),) = named(lab)
+    assert (kind, cause in ("device_stuck", "stuck_collective"), step) == ("hang", True, 5)

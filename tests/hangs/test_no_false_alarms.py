@@ -1,0 +1,75 @@
+"""Healthy jobs that look hung, under a deadline that is much shorter than their pauses."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.support.jobs import SCRIPTS
+
+STALLS = SCRIPTS / "stalls.py"
+_PTRACE_ATTACH, _PTRACE_DETACH = 16, 17
+
+
+def assert_undisturbed(lab, job):
+    job.wait()
+    report = lab.report()
+    assert [incident for incident in report["incidents"] if incident["kind"] != "straggler"] == []
+    assert report["attempts"] == 1
+
+
+def test_a_long_first_step_under_torch_compile(lab, require):
+    require("g++", "g++")
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(lab.folder / "cache")}
+    assert_undisturbed(lab, lab.run("--hang-timeout", 1, STALLS, "compile", ranks=1, env=cache))
+    assert lab.ledger("worked")[0]["seconds"] > 1
+
+
+def test_an_undeclared_evaluation_on_rank_0_on_a_loaded_machine(lab):
+    job = lab.train("--hang-timeout 2", "--fault compute,rank=0,step=10,seconds=8")
+    job.until(lambda: lab.events("fault"), "the evaluation")
+    for _ in range(4 * os.cpu_count()):
+        lab.start(sys.executable, "-c", "import time\nwhile time.process_time() < 1.5: pass")
+    assert_undisturbed(lab, job)
+
+
+def test_step_times_that_vary_twenty_fold(lab):
+    assert_undisturbed(lab, lab.run(STALLS, "uneven"))
+    assert lab.report()["incidents"] == []
+
+
+def test_pipeline_stages(lab):
+    assert_undisturbed(lab, lab.run(STALLS, "pipeline", ranks=3))
+
+
+def test_a_program_without_steps_may_sleep(lab):
+    assert_undisturbed(lab, lab.run("--hang-timeout", 1, "--startup-timeout", 1, "--no-python", "sleep", 4))
+
+
+@pytest.mark.parametrize("order", [list, reversed], ids=["agent-first", "agent-last"])
+def test_the_whole_job_suspended_and_continued(lab, order):
+    job = lab.train("--hang-timeout 2", "--steps 150 --step-seconds 0.02")
+    job.until(lambda: lab.reached(20), "some steps")
+    processes = lab.processes()
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    time.sleep(4)
+    for process in order(processes):
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+    assert_undisturbed(lab, job)
+
+
+def test_a_debugger_attached_to_a_rank(lab):
+    job = lab.train("--hang-timeout 1", "--steps 100 --step-seconds 0.02")
+    pid = job.until(lambda: lab.reached(10, rank=1), "some steps")[0]["pid"]
+    ptrace = ctypes.CDLL(None).ptrace
+    if ptrace(_PTRACE_ATTACH, pid, 0, 0):
+        pytest.skip("ptrace is denied here")
+    os.waitpid(pid, 0)
+    time.sleep(5)
+    assert ptrace(_PTRACE_DETACH, pid, 0, 0) == 0
+    assert_undisturbed(lab, job)

@@ -1,0 +1,74 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from goodput.harness.policy import Fault, History, Nodes, Reach, decide
+
+
+def fault(step=None, remedy="retry", node="n1", **fields):
+    return Fault(
+        **{"kind": "crash", "cause": "x", "headline": "", "signature": "s"} | fields,
+        step=step,
+        remedy=remedy,
+        nodes=[node],
+    )
+
+
+def actions(*faults, max_restarts=None, nodes=None, seconds=1.0, counted=True):
+    """What is decided for each fault in turn, where each attempt got as far as its fault."""
+    history, decided = History(), []
+    for each in faults:
+        decision = decide(each, Reach(each.step, seconds, counted), history, nodes or Nodes(), max_restarts)
+        history = decision.history
+        decided.append(decision.action)
+    return decided
+
+
+def test_a_job_that_advances_is_restarted_for_ever():
+    assert set(actions(*(fault(step) for step in range(1, 200)))) == {"restart"}
+
+
+def test_three_restarts_without_a_new_highest_step_end_the_job():
+    assert actions(fault(50), fault(50), fault(20), fault(49)) == ["restart"] * 3 + ["stop"]
+    assert actions(fault(50), fault(50), fault(51), fault(49), fault(51))[-1] == "restart"
+
+
+def test_an_exception_stops_the_job_only_if_it_recurs_at_its_step():
+    again = fault(5, "retry_once")
+    assert actions(again, fault(6, "retry_once"), fault(5, "retry_once", signature="other"))[-1] == "restart"
+    assert actions(again, fault(9), again) == ["restart", "restart", "stop"]
+
+
+def test_without_steps_ten_minutes_count_as_progress():
+    faults = [fault(None, "retry_once")] * 6
+    assert set(actions(*faults, seconds=600, counted=False)) == {"restart"}
+    assert actions(*faults[:2], seconds=5, counted=False) == ["restart", "stop"]
+
+
+def test_an_exception_at_a_warm_start_gets_a_cold_one_before_it_is_believed():
+    hopeless = fault(None, "stop", raised=True)
+    warm = decide(hopeless, Reach(None, 1, warm=True), History(restarts=1), Nodes(), None)
+    assert (warm.action, warm.cold) == ("restart", True)
+    assert decide(hopeless, Reach(None, 1), warm.history, Nodes(), None).action == "stop"
+
+
+def test_a_bad_node_is_replaced_or_done_without_or_the_job_is_requeued():
+    broken = fault(5, "replace_node", kind="gpu_fault")
+    assert actions(broken, nodes=Nodes(can_replace=True)) == ["replace_node"]
+    assert actions(broken, nodes=Nodes(can_shrink=True)) == ["resize"]
+    assert actions(broken) == ["requeue"]
+
+
+def test_repeated_crashes_spend_a_spare_but_mismatched_collectives_never_do():
+    spare = Nodes(can_replace=True)
+    assert actions(fault(1), fault(2), fault(3), nodes=spare)[-1] == "replace_node"
+    assert set(actions(fault(1), fault(2, node="n2"), fault(3), nodes=spare)) == {"restart"}
+    assert set(actions(*(fault(step, kind="desync") for step in range(1, 9)), nodes=spare)) == {"restart"}
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.sampled_from(["retry", "retry_once", "stop"])), min_size=9),
+    st.integers(0, 8),
+)
+def test_an_explicit_budget_is_spent_exactly_whatever_the_faults(faults, budget):
+    decided = actions(*(fault(step, remedy) for step, remedy in faults), max_restarts=budget)
+    assert decided.index("stop") == budget

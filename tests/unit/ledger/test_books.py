@@ -1,0 +1,141 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from goodput.ledger import events as e
+from goodput.ledger.books import CATEGORIES, Books
+
+
+def fold(*events):
+    books = Books()
+    for event in events:
+        books.apply(event)
+    return books
+
+
+def launched(time, epoch=1, **fields):
+    return e.Launched(time=time, format=1, epoch=epoch, node="n1", **fields)
+
+
+def started(time, attempt=0, **fields):
+    return e.AttemptStarted(time=time, attempt=attempt, nodes=["n1"], world_size=1, **fields)
+
+
+def booked(books):
+    return {category: round(seconds, 6) for category, seconds in books.seconds().items() if seconds > 1e-9}
+
+
+# Ten seconds of start-up, two of them in the first step, and then steps of one second.
+TEN_STEPS = (
+    launched(0),
+    started(1),
+    e.Resumed(time=8, step=0, source="none"),
+    e.Worked(time=11, steps=1, seconds=3),
+    e.Worked(time=20, steps=9, seconds=9),
+)
+
+
+def test_a_failure_is_booked_piece_by_piece():
+    books = fold(
+        *TEN_STEPS,
+        e.Snapshotted(time=20, step=7),
+        e.Incident(time=24.5, undetected=4, kind="hang", cause="idle", action="restart"),
+        started(25, attempt=1),
+        e.Resumed(time=28, step=7, source="memory", seconds=2),
+        e.Worked(time=30, steps=1, seconds=2),
+        e.Worked(time=36, steps=4, seconds=6, data=1.5, checkpoint=0.5, phases={"data": 1.5}),
+        e.Saving(time=37),
+        e.Ended(time=40, status="succeeded"),
+    )
+    assert booked(books) == {
+        "startup": 10,
+        "productive": 12,
+        "lost_work": 3.5,
+        "detection": 4,
+        "restart": 2.5,
+        "restore": 2,
+        "data": 1.5,
+        "checkpoint": 3.5,
+        "other": 1,
+    }
+    summary = books.summary()
+    assert (summary.steps.completed, summary.steps.lost, summary.goodput.runtime) == (12, 3, pytest.approx(12 / 40))
+    assert (summary.incidents[0].downtime_seconds, summary.incidents[0].steps_lost) == (pytest.approx(8.5), 3)
+
+
+def test_the_time_between_launches_is_waiting():
+    books = fold(*TEN_STEPS, e.Checkpointed(time=20, step=10, seconds=0, size=0), e.Ended(time=20, status="stopped"))
+    books.apply(launched(100, epoch=2))
+    assert booked(books) == {"startup": 10, "productive": 10, "waiting": 80}
+    assert (books.goodput().scheduling, books.goodput().runtime) == (pytest.approx(0.2), pytest.approx(0.5))
+
+
+def test_a_launch_whose_clock_is_behind_loses_no_time():
+    books = fold(*TEN_STEPS, launched(-500, epoch=2), started(-495, attempt=1))
+    assert booked(books) == {"startup": 15, "productive": 10}
+
+
+def test_an_evaluation_in_the_first_step_is_work_and_not_warm_up():
+    first = e.Worked(time=11, steps=1, seconds=3, phases={"eval": 1.5})
+    assert booked(fold(*TEN_STEPS[:3], first, TEN_STEPS[4])) == {"startup": 8.5, "productive": 11.5}
+
+
+def test_a_job_that_keeps_no_step_has_no_goodput():
+    books = fold(*TEN_STEPS, e.Ended(time=20, status="failed"))
+    assert (books.step, books.goodput().runtime, books.seconds()["lost_work"]) == (0, 0, pytest.approx(10))
+
+
+def test_steps_join_the_counter_only_once_they_are_saved():
+    books = fold(*TEN_STEPS)
+    assert books.settled_seconds()["productive"] == 0
+    books.apply(e.Snapshotted(time=20, step=4))
+    assert books.settled_seconds()["productive"] == pytest.approx(4)
+
+
+def test_a_stragglers_excess_leaves_productive():
+    found = e.Incident(time=20, kind="straggler", cause="slow_rank", action="none", excess=2)
+    books = fold(*TEN_STEPS, found, e.Worked(time=24, steps=3, seconds=4, straggler=1))
+    assert booked(books) == {"startup": 10, "productive": 11, "straggler": 3}
+
+
+spans = st.floats(0, 100)
+steps = st.integers(0, 50)
+times = {"time": st.floats(-5, 50)}  # since the event before, which need not be earlier
+any_event = st.one_of(
+    st.builds(launched, takeover=st.booleans(), **times),
+    st.builds(started, observed=st.booleans(), **times),
+    st.builds(e.Resumed, step=st.none() | steps, source=st.sampled_from(["memory", "script"]), seconds=spans, **times),
+    st.builds(e.Worked, steps=steps, seconds=spans, data=spans, checkpoint=spans, straggler=spans, **times),
+    st.builds(e.Worked, steps=steps, seconds=spans, **times),
+    st.builds(e.Snapshotted, step=steps, **times),
+    st.builds(e.Checkpointed, step=steps, seconds=spans, size=steps, **times),
+    st.builds(
+        e.Incident,
+        kind=st.just("crash"),
+        cause=st.just("killed"),
+        action=st.sampled_from(["restart", "stop", "none"]),
+        undetected=spans,
+        excess=spans,
+        planned=st.booleans(),
+        **times,
+    ),
+    st.builds(e.Ended, status=st.sampled_from(["succeeded", "failed", "stopped"]), **times),
+    *(st.builds(kind, **times) for kind in (e.Waiting, e.Saving, e.Alive)),
+)
+
+
+@given(st.lists(any_event, max_size=60))
+def test_whatever_happens_the_categories_sum_to_the_wall_time_and_no_counter_falls(sequence):
+    books, now, latest = fold(launched(0)), 0.0, 0.0
+    for event in sequence:
+        # A new leader's clock is moved up to the ledger's, so only forward jumps add wall time.
+        now = max(now, latest) + abs(event.time) if isinstance(event, e.Launched) else now + event.time
+        latest, before = max(latest, now), books.settled_seconds()
+        books.apply(replace(event, time=now))
+
+        seconds = books.seconds()
+        assert tuple(seconds) == CATEGORIES
+        assert sum(seconds.values()) == pytest.approx(latest, abs=1e-6)
+        assert all(books.settled_seconds()[category] >= before[category] for category in CATEGORIES)
+        assert 0 <= books.goodput().runtime <= 1 + 1e-9

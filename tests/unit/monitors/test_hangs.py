@@ -1,0 +1,123 @@
+"""The judgement of a stall, second by second, on made-up evidence."""
+
+import pytest
+
+from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.evidence import Sighting
+from goodput.monitors.hangs import Look, Stall
+from goodput.monitors.recorder import Dump, Entry
+from goodput.monitors.signatures import Signatures
+from goodput.monitors.stacks import Frame
+
+DEADLINE, CEILING, STARTUP = 30, 300, 200
+GROUPS = {"0": [0, 1, 2]}
+
+
+def recorder(*unfinished):
+    done = Entry("0", 1, "all_reduce", True)
+    return Dump([done, *(Entry("0", 2, op, False) for op in unfinished)])
+
+
+def rank(dump=None, cpu=0.0, io=0, moving=False, file="train.py", **fields):
+    """What a rank looks like at each second."""
+
+    def at(number, second):
+        stack = [Frame(file, int(second) if moving else 1, "main")]
+        counters = {"cpu_seconds": cpu * second, "io_bytes": int(io * second), "phase_age": second}
+        return Sighting(rank=number, dump=dump or recorder(), stack=stack, **counters | fields)
+
+    return at
+
+
+WAITING = rank(recorder("all_reduce"))
+SPINNING = rank(recorder("all_reduce"), cpu=1.0)  # as NCCL waits
+
+
+def verdict(*ranks, stage="stepping", deadlines=None):
+    """When the stall is declared a hang, with which cause and whom; None if not within the hour."""
+    stall = Stall(deadlines or Deadlines(None, CEILING, STARTUP), stage, len(ranks))
+    for second in (tick / 2 for tick in range(2, 2 * 900)):
+        full = [each(number, second) for number, each in enumerate(ranks)]
+        light = [
+            Sighting(**{f: getattr(s, f) for f in s.__struct_fields__ if f not in ("dump", "stack")}) for s in full
+        ]
+        if isinstance(stall.judge(second, light), Look) and (hang := stall.judge(second, full, GROUPS)):
+            return second, hang.cause, hang.culprits
+    return None
+
+
+@pytest.mark.parametrize("waiter", [WAITING, SPINNING])
+def test_an_idle_rank_that_others_wait_for_is_named_at_the_deadline(waiter):
+    assert verdict(waiter, rank(), waiter) == (DEADLINE, "absent_rank", [1])
+
+
+@pytest.mark.parametrize("work", [{"cpu": 0.9}, {"io": 1 << 20}, {"state": "running"}])
+def test_a_rank_that_works_is_left_alone_until_the_ceiling(work):
+    assert verdict(rank(moving=True, **work), SPINNING, SPINNING) == (CEILING, "no_progress", [0])
+
+
+def test_proof_takes_seconds():
+    oom = Signatures.load().classify("CUDA out of memory. Tried to allocate 2 GiB")
+    for odd_one, cause in [
+        (rank(state="stopped"), "stopped_process"),
+        (rank(recorder("broadcast")), "collective_mismatch"),
+        (rank(printed=oom), "cuda_oom"),
+    ]:
+        second, *named = verdict(WAITING, WAITING, odd_one)
+        assert (second <= 2.5, named) == (True, [cause, [2]])
+
+
+def test_an_error_that_a_rank_is_recovering_from_is_no_proof():
+    oom = Signatures.load().classify("CUDA out of memory. Tried to allocate 2 GiB")
+    assert verdict(WAITING, WAITING, rank(printed=oom, cpu=1.0, moving=True))[0] == CEILING
+
+
+def test_all_inside_one_collective_or_all_outside_any_names_nobody():
+    assert verdict(SPINNING, SPINNING, SPINNING) == (DEADLINE, "stuck_collective", [])
+    assert verdict(rank(cpu=0.01), rank(), rank()) == (DEADLINE, "all_idle", [])
+
+
+def test_a_kernel_that_never_ends_is_caught_though_cpu_and_gpu_look_busy():
+    assert verdict(SPINNING, rank(cpu=1.0, device_busy=True), SPINNING) == (DEADLINE, "device_stuck", [1])
+    assert verdict(SPINNING, rank(cpu=1.0, device_busy=True, moving=True), SPINNING)[0] == CEILING
+
+
+def test_a_declared_phase_has_its_own_deadline_and_no_other():
+    for timeout in (5, 500):
+        saving = rank(phase="save", phase_timeout=timeout, cpu=1.0 * (timeout == 5))
+        second, *named = verdict(saving, WAITING, WAITING)
+        assert (timeout <= second <= timeout + 1.5, named) == (True, ["phase_timeout", [0]])
+
+
+@pytest.mark.parametrize("debugged", [rank(state="traced"), rank(file="/usr/lib/python3.11/pdb.py")])
+def test_a_debugger_is_never_a_hang(debugged):
+    assert verdict(WAITING, debugged, WAITING) is None
+
+
+def test_a_job_whose_ranks_are_all_stopped_has_been_suspended():
+    assert verdict(*[rank(state="stopped")] * 3)[0] == CEILING
+
+
+def test_a_program_without_steps_is_stopped_only_while_it_waits_on_a_rank():
+    assert verdict(rank(), rank(), rank(), stage="stepless") is None
+    assert verdict(rank(), rank(), rank(), stage="unknown") is None
+    assert verdict(WAITING, rank(), WAITING, stage="stepless") == (DEADLINE, "absent_rank", [1])
+    assert verdict(WAITING, rank(), WAITING, stage="unknown")[0] == STARTUP
+
+
+def test_deadlines_are_learned_for_each_phase_and_for_the_start():
+    deadlines = Deadlines(None, CEILING, STARTUP)
+    assert verdict(rank(), stage="starting", deadlines=deadlines)[0] == STARTUP
+    deadlines.learn_start(12)
+    deadlines.learn_step(21, {"eval": 20})
+    assert verdict(rank(), stage="starting", deadlines=deadlines)[0] == 60
+    assert verdict(rank(phase="eval"), deadlines=deadlines)[0] == 100
+    assert verdict(rank(), deadlines=deadlines)[0] == DEADLINE
+
+
+def test_a_deadline_that_fires_twice_at_one_place_grows():
+    deadlines, seconds = Deadlines(4, CEILING, STARTUP), []
+    for _ in range(4):
+        seconds.append(verdict(rank(), deadlines=deadlines)[0])
+        deadlines.fired("train.py:1 main")
+    assert seconds == pytest.approx([4, 4, 8, 16], abs=1)
