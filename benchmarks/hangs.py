@@ -1,0 +1,74 @@
+"""How soon hangs and stragglers are caught with default settings, and what the watching costs."""
+
+import os
+import re
+import signal
+import time
+from statistics import median
+
+import psutil
+
+from benchmarks.outside import Job, print_table, running
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.page import Page
+from goodput.monitors.deadlines import FLOOR
+
+
+def stopped_process(job: Job) -> float:
+    ranks, began = job.run_for(100), time.monotonic()
+    os.kill(ranks[1].pid, signal.SIGSTOP)
+    return job.first_step_after(ranks).at - began
+
+
+def idle_rank(job: Job) -> float:
+    ranks, began = job.run_for(100), time.monotonic()
+    (job.folder / f"hang-{ranks[1].pid}").touch()
+    return job.first_step_after(ranks).at - began - FLOOR
+
+
+def straggler(job: Job) -> int | None:
+    """After how many steps a rank that has become 30% slower is named; None if it is not within 1,000."""
+    slowed, output = job.run_for(200)[1], job.folder / "output"
+    said = len(output.read_text())
+    (job.folder / f"slow-{slowed.pid}").touch()
+    while (steps := job.run_for(2)[1].number - slowed.number) < 1000:
+        if re.search(r"rank 1 on \S+ is a straggler", output.read_text()[said:]):
+            break
+    (job.folder / f"slow-{slowed.pid}").unlink()
+    return steps if steps < 1000 else None
+
+
+def watching() -> tuple[float, float]:
+    """As shares of a step: what a worker spends on its page, and the CPU time of the agent."""
+    meter, began = Meter(Page.create(None)), time.perf_counter()
+    for _ in range(100_000):
+        meter.enter("data", True, 0.0)
+        meter.exit()
+        meter.step_done()
+    page = (time.perf_counter() - began) / 100_000
+    with running("goodput", "none") as job:
+        first, agent = job.run_for(200)[0], psutil.Process(job.process.pid)
+        used = sum(agent.cpu_times()[:2])
+        last = job.run_for(1500)[0]
+        seconds = last.at - first.at
+        return page * (last.number - first.number) / seconds, (sum(agent.cpu_times()[:2]) - used) / seconds
+
+
+def main() -> None:
+    with running("goodput", "goodput") as job:
+        proofs = [stopped_process(job) for _ in range(5)]
+        idle = idle_rank(job)
+        named = [straggler(job) for _ in range(5)]
+    page, agent = watching()
+    print_table(
+        ["", "Measured", "Target"],
+        ["SIGSTOP to the next finished step", f"{median(proofs):.1f} s (worst {max(proofs):.1f} s)", "5 s"],
+        [f"An idle rank: next finished step, after the deadline of {FLOOR:.0f} s", f"{idle:.1f} s", "2 s"],
+        ["Steps until a rank made 30% slower is named", ", ".join(str(n or "never") for n in named), "100"],
+        ["Watching, in the worker", f"{page:.3%} of a step", "0.5% together"],
+        ["Watching, in the agent", f"{agent:.2%} of one core", ""],
+    )
+
+
+if __name__ == "__main__":
+    main()

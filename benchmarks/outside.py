@@ -1,0 +1,84 @@
+"""Start `ddp_job.py` under a launcher, and time its steps on a clock that neither of them can touch."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_JOB = Path(__file__).with_name("ddp_job.py")
+_PATIENCE = 120
+
+
+class Step(NamedTuple):
+    pid: int
+    rank: int
+    number: int
+    at: float
+
+
+class Job:
+    def __init__(self, launcher: str, saving: str, folder: Path, flags: Sequence[str], steps: int) -> None:
+        self.folder = folder
+        os.mkfifo(folder / "steps")
+        self._pipe = os.fdopen(os.open(folder / "steps", os.O_RDWR), "rb", buffering=0)
+        self._lines: list[bytes] = []
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        command = ["goodput", "run", f"--run-dir={folder / 'run'}"]
+        if launcher == "torchrun":
+            # With its shared store, which is the default, about half of its gloo restarts dial dead ports.
+            command, environment = ["torch.distributed.run"], environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        command += ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=99", *flags]
+        command += [str(_JOB), str(folder), f"--saving={saving}", f"--steps={steps}"]
+        self.began = time.monotonic()
+        with (folder / "output").open("wb") as log:
+            self.process = subprocess.Popen([sys.executable, "-m", *command], env=environment, stdout=log, stderr=log)
+
+    def next_step(self) -> Step:
+        if not self._lines:
+            if not select.select([self._pipe], [], [], _PATIENCE)[0]:
+                raise TimeoutError(f"no step for {_PATIENCE} s:\n{(self.folder / 'output').read_text()}")
+            self._lines, self._read_at = self._pipe.read(1 << 16).splitlines(), time.monotonic()
+        pid, rank, number = map(int, self._lines.pop(0).split())
+        return Step(pid, rank, number, self._read_at)
+
+    def run_for(self, steps: int) -> list[Step]:
+        """Let each rank take about this many steps. Returns the newest of each rank."""
+        newest = {step.rank: step for step in (self.next_step() for _ in range(2 * steps))}
+        return [newest[0], newest[1]]
+
+    def first_step_after(self, old: Sequence[Step]) -> Step:
+        """The first step that a process of a later attempt finishes."""
+        while (step := self.next_step()).pid in {each.pid for each in old}:
+            pass
+        return step
+
+    def close(self) -> None:
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        with contextlib.suppress(psutil.Error):
+            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                process.kill()
+        self._pipe.close()
+
+
+@contextlib.contextmanager
+def running(launcher: str, saving: str, *flags: str, steps: int = 10**9) -> Iterator[Job]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Job(launcher, saving, Path(folder), flags, steps)) as job,
+    ):
+        yield job
+
+
+def print_table(*rows: Sequence[str]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print(f"| {' | '.join(row)} |")
