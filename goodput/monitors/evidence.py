@@ -22,6 +22,7 @@ class Sighting(msgspec.Struct, kw_only=True, omit_defaults=True):
     phase_age: float = 0.0
     phase_timeout: float | None = None
     waits_for_agent: bool = False
+    steps_hidden: bool = False
     script_ended: bool = False
 
     # From the kernel. The counters include the processes that it has started.

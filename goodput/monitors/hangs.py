@@ -5,7 +5,7 @@ up to the ceiling. Killing a healthy job is the worse error, so whatever is uncl
 """
 
 import re
-from collections import deque
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -14,12 +14,13 @@ from goodput.ledger.events import IncidentKind
 from goodput.monitors import waits
 from goodput.monitors.deadlines import Deadlines
 from goodput.monitors.evidence import Sighting
+from goodput.monitors.history import History
 from goodput.monitors.ranks import format_ranks
 from goodput.monitors.signatures import Remedy
-from goodput.monitors.stacks import Frame, group_stacks, where
+from goodput.monitors.stacks import group_stacks, where
 
-_BUSY_CPU = 0.1  # of one core
-_BUSY_IO = 32 << 10  # bytes a second
+_RAREST_LOOK = 30.0
+_LATELY = 5.0
 _CONFIRM = 0.9  # seconds for which a proof must stand
 _DEBUGGER = re.compile(r"/(i?pdb|bdb|pudb|debugpy|pydevd)\b")
 # Waiting for a peer, where the flight recorder has no entry to show it.
@@ -44,24 +45,14 @@ class Look(NamedTuple):
     """Something that cannot be ruled in or out without the ranks' dumps and stacks."""
 
 
-class _Sample(NamedTuple):
-    at: float
-    cpu_seconds: float
-    io_bytes: int
-    running: bool
-
-
 class Stall:
     """One stretch without progress. `at` is seconds into it, not counting time in which the job was suspended."""
 
     def __init__(self, deadlines: Deadlines, stage: Stage, world_size: int) -> None:
-        self._deadlines, self._stage, self._world_size = deadlines, stage, world_size
-        self._busy_limit = deadlines.busy(starting=stage in ("starting", "unknown"))
-        self._samples: dict[int, deque[_Sample]] = {}
-        self._stopped_since: dict[int, float] = {}
-        self._stacks: dict[int, tuple[list[Frame], float]] = {}  # and since when it has been that
+        self._deadlines, self.stage, self._world_size = deadlines, stage, world_size
+        self._histories: dict[int, History] = defaultdict(History)
         self._mismatch_since: float | None = None
-        self._looked_at = self._debugged_at = 0.0
+        self._looked_at = self._debugged_at = self._communicated_at = self._suspended_at = 0.0
 
     def judge(
         self, at: float, sightings: Sequence[Sighting], groups: Mapping[str, Sequence[int]] | None = None
@@ -92,7 +83,7 @@ class Stall:
         elif self._mismatch_since is None:
             self._mismatch_since = at
         elif at - self._mismatch_since >= _CONFIRM and (
-            not analysis.cycle or all(self._is_frozen(at, s, _CONFIRM) for s in sightings)
+            not analysis.cycle or all(self._histories[s.rank].is_frozen(at, _CONFIRM) for s in sightings)
         ):
             culprits = [s for s in sightings if s.rank in analysis.culprits]
             return _hang("collective_mismatch", culprits, "its collectives differ, in", "desync", "retry_once")
@@ -112,17 +103,18 @@ class Stall:
             detail = f"the phase {late[0].phase!r} passed its {late[0].phase_timeout:g} s, in"
             return _hang("phase_timeout", [s for s in late if s in suspects] or late, detail)
         if any(s.phase_timeout for s in sightings) or (
-            self._stage in ("stepless", "unknown") and not waiting and not ended
+            self.stage in ("stepless", "unknown") and not waiting and not ended
         ):
             return None
         growth = self._deadlines.growth(_place(suspects or sightings))
         limit = self._idle_limit(sightings) * growth
-        quiet_for = at - self._debugged_at
+        # Where there are no steps, collectives are the only progress that can be seen.
+        quiet_for = at - max(self._debugged_at, self._communicated_at if self.stage in ("stepless", "unknown") else 0)
         working = [s for s in sightings if self._is_working(at, s, limit, s.rank in waiting)]
         if working or self._all_stopped(sightings):
             if quiet_for < self._busy_limit * growth:
                 return None
-            if working:
+            if working := [s for s in working if self._is_working(at, s, min(limit, _LATELY), s.rank in waiting)]:
                 return _hang("no_progress", working if waiting else [], "busy without progress in", among=working)
         elif quiet_for < limit:
             return None
@@ -145,33 +137,31 @@ class Stall:
         since = at - self._looked_at
         if self._stopped(at, sightings) or _past_their_phase(sightings) or self._mismatch_since is not None:
             return since >= _CONFIRM
-        limit = self._idle_limit(sightings)
-        for deadline in (limit / 2, limit, self._busy_limit):
-            if self._looked_at < deadline <= at:
-                return True
-        if (at >= limit or self._failed(at, sightings)) and since >= max(_CONFIRM, at / 60):
-            return not all(self._is_busy(at, s, limit) for s in sightings) or since >= limit / 2
-        # A mismatch is worth finding early; after that, ever more rarely.
-        return at >= max(1.0, 2 * self._deadlines.usual_step, 2 * self._looked_at)
+        limit, began = self._idle_limit(sightings), max(self._debugged_at, self._communicated_at)
+        if any(self._looked_at < began + deadline <= at for deadline in (limit / 2, limit, self._busy_limit)):
+            return True
+        if at < min(max(1.0, 2 * self._deadlines.usual_step), limit):
+            return False
+        # A look costs the ranks milliseconds, so those that may be working get them ever more rarely.
+        if any(self._histories[s.rank].is_busy(at, 1.0) for s in sightings):
+            return since >= min(self._looked_at, limit / 2, _RAREST_LOOK)
+        return since >= max(_CONFIRM, min((at - began) / 30, _RAREST_LOOK))
 
     def _idle_limit(self, sightings: Sequence[Sighting]) -> float:
-        if self._stage in ("starting", "unknown") and not all(s.script_ended for s in sightings):
+        if self.stage in ("starting", "unknown") and not all(s.script_ended for s in sightings):
             return self._deadlines.idle_at_start()
         return self._deadlines.idle(s.phase for s in sightings)
 
+    @property
+    def _busy_limit(self) -> float:
+        return self._deadlines.busy(starting=self.stage in ("starting", "unknown"))
+
     def _remember(self, at: float, sightings: Sequence[Sighting]) -> None:
-        horizon = at - 4 * self._idle_limit(sightings)
-        for s in sightings:
-            samples = self._samples.setdefault(s.rank, deque())
-            samples.append(_Sample(at, s.cpu_seconds, s.io_bytes, s.state == "running"))
-            while samples[0].at < horizon:
-                samples.popleft()
-            if s.state == "stopped":
-                self._stopped_since.setdefault(s.rank, at)
-            else:
-                self._stopped_since.pop(s.rank, None)
-            if s.stack and s.stack != self._stacks.get(s.rank, ([], 0))[0]:
-                self._stacks[s.rank] = s.stack, at
+        for sighting in sightings:
+            self._histories[sighting.rank].add(at, sighting)
+        self._communicated_at = max((history.communicated_at for history in self._histories.values()), default=0.0)
+        if self.stage == "unknown" and self._communicated_at > self._busy_limit:
+            self.stage = "stepless"
 
     def _is_debugged(self, at: float, sightings: Sequence[Sighting]) -> bool:
         if any(s.state == "traced" or any(_DEBUGGER.search(f.file) for f in s.stack or ()) for s in sightings):
@@ -184,34 +174,20 @@ class Stall:
 
     def _stopped(self, at: float, sightings: Sequence[Sighting]) -> list[Sighting]:
         if self._all_stopped(sightings):
-            self._stopped_since.clear()  # they will not all be continued in the same instant
-        return [s for s in sightings if at - self._stopped_since.get(s.rank, at) >= _CONFIRM]
+            self._suspended_at = at  # they will not all be continued in the same instant
+        since = {s.rank: max(self._histories[s.rank].stopped_since, self._suspended_at) for s in sightings}
+        return [s for s in sightings if s.state == "stopped" and at - since[s.rank] >= _CONFIRM]
 
     def _failed(self, at: float, sightings: Sequence[Sighting]) -> list[Sighting]:
         """Scripts log and retry most errors, but none that is idle after losing its GPU or its memory comes back."""
         fatal = (s for s in sightings if (p := s.printed) and (p.kind == "gpu_fault" or p.cause.endswith("_oom")))
-        return [s for s in fatal if at >= 2 and not self._is_busy(at, s, 1.0)]
+        return [s for s in fatal if at >= 2 and not self._histories[s.rank].is_busy(at, 1.0)]
 
     def _is_working(self, at: float, sighting: Sighting, window: float, waits_for_peer: bool) -> bool:
         # NCCL and CUDA spin while they wait, so CPU time counts only if the stack moves too.
-        spinning = (waits_for_peer or sighting.device_busy) and self._is_frozen(at, sighting, window / 3)
-        return self._is_busy(at, sighting, window) and not spinning
-
-    def _is_frozen(self, at: float, sighting: Sighting, seconds: float) -> bool:
-        return not sighting.stack or at - self._stacks[sighting.rank][1] >= seconds
-
-    def _is_busy(self, at: float, sighting: Sighting, window: float) -> bool:
-        samples = self._samples[sighting.rank]
-        recent = [sample for sample in samples if sample.at >= at - window]
-        recent = recent if len(recent) > 1 else list(samples)[-2:]
-        if (seconds := recent[-1].at - recent[0].at) <= 0:
-            return True
-        return (
-            recent[-1].cpu_seconds - recent[0].cpu_seconds > _BUSY_CPU * seconds
-            or recent[-1].io_bytes - recent[0].io_bytes > _BUSY_IO * seconds
-            # On a crowded machine a rank can want a core all the time, and hardly ever get one.
-            or sum(sample.running for sample in recent) >= 0.8 * len(recent)
-        )
+        history = self._histories[sighting.rank]
+        spinning = (waits_for_peer or sighting.device_busy) and history.is_frozen(at, window / 3)
+        return (history.is_busy(at, window) and not spinning) or at - window < history.communicated_at > 0
 
 
 def _hang(

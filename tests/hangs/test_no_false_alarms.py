@@ -45,6 +45,21 @@ def test_pipeline_stages(lab):
     assert_undisturbed(lab, lab.run(STALLS, "pipeline", ranks=3))
 
 
+def test_steps_that_vanish_into_a_compiled_optimizer(lab):
+    script = lab.script(
+        "import time, torch, torch._dynamo.utils\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "compiled = torch.compile(lambda: optimizer.step(), backend='eager')\n"
+        "for step in range(25):\n"
+        "    model(torch.ones(4)).sum().backward()\n"
+        "    compiled() if step > 2 else optimizer.step()\n"
+        "    time.sleep(0.2)\n"
+        "assert torch._dynamo.utils.counters['stats']['unique_graphs'] == 1\n"
+    )
+    assert_undisturbed(lab, lab.run("--hang-timeout", 2, script, ranks=1))
+
+
 def test_a_program_without_steps_may_sleep(lab):
     assert_undisturbed(lab, lab.run("--hang-timeout", 1, "--startup-timeout", 1, "--no-python", "sleep", 4))
 

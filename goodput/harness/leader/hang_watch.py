@@ -68,7 +68,9 @@ class HangWatch:
 
     async def _watch(self) -> Fault:
         while True:
-            await asyncio.sleep(_POLL if time.monotonic() - self._moved_at < 60 else 4 * _POLL)
+            # Closely only from when a step is overdue, and less closely as the wait, or the job, gets large.
+            brisk = self._stepped and -1 < time.monotonic() - self._moved_at - self._deadlines.usual_step < 60
+            await asyncio.sleep((_POLL if brisk else 3 * _POLL) * max(1.0, len(self._node_of) / 2048))
             if time.monotonic() - self._stepped_at < _QUIET or (seen := await self._probes.ask(m.Probe())) is None:
                 continue
             stall = self._current_stall(seen.sightings)
@@ -81,7 +83,7 @@ class HangWatch:
 
     def _current_stall(self, sightings: Sequence[Sighting]) -> Stall:
         """A new one if any rank has moved: a phase's edge or a heartbeat is progress too."""
-        marks = self._stage(), [(s.rank, s.moved_at) for s in sightings]
+        marks = self._stage(sightings), [(s.rank, s.moved_at) for s in sightings]
         if self._stall is None or marks != self._marks:
             moves = (s.moved_at + s.node_clock for s in sightings if s.moved_at)
             self._moved_at = max(self._moved_at, self._excused_until, *moves)
@@ -98,15 +100,17 @@ class HangWatch:
         awake = stall is self._stall and time.monotonic() - self._awake_at < _POLL + _SUSPENDED
         return verdict if isinstance(verdict, Hang) and awake else None
 
-    def _stage(self) -> Stage:
+    def _stage(self, sightings: Sequence[Sighting]) -> Stage:
         """Until the first step, a program that is slow to start looks like one that has no steps."""
+        if any(s.steps_hidden for s in sightings):
+            return "stepless"
         if self._stepped:
             return "stepping"
         if self.expects_steps:
             return "starting"
-        overdue = time.monotonic() - self._started > self._job.settings.startup_timeout
+        # A deadline that the user chose applies at once to a script that shows no sign of training.
         told = self._deadlines.fixed is not None and not re.search(r"optim|[Tt]rain", self._script)
-        return "stepless" if overdue or told else "unknown"
+        return "stepless" if told else "unknown"
 
     def _discount(self, sightings: list[Sighting]) -> list[Sighting]:
         return [msgspec.structs.replace(s, phase_age=s.phase_age - self._paused) for s in sightings]

@@ -3,7 +3,7 @@
 import inspect
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -22,25 +22,33 @@ class OptimizerSteps:
         self._meter = Meter(link.page)
         self._counted: weakref.ref[Any] | None = None
         self._primed = False
-        self._depth = 0
+        self._stepping = False
+        self._while_tracing: Callable[[], None] = lambda: None
         optimizers.register_optimizer_step_pre_hook(self._before)
         optimizers.register_optimizer_step_post_hook(self._after)
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         # While a step is traced for torch.compile, any effect of ours would become part of its graph.
-        if self._torch.compiler.is_compiling() or self._link.attached:
+        if self._torch.compiler.is_compiling():
+            self._while_tracing()
+            return
+        if self._link.attached:
             return
         if self._counted is None or self._counted() is None:
             self._adopt(optimizer)
         if self._counted is not None and self._counted() is optimizer:
-            self._depth += 1
+            self._stepping = True
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self._torch.compiler.is_compiling() or not self._depth:
+        if self._torch.compiler.is_compiling() or not self._stepping:
             return
         if self._counted is not None and self._counted() is optimizer:
-            self._depth = 0  # a subclass that calls its parent's step runs the hooks twice
+            self._stepping = False  # a subclass that calls its parent's step runs the hooks twice
             self._meter.step_done()
+
+    def _lose_sight(self) -> None:
+        """The steps go on inside a compiled graph, and their silence must not be taken for a hang."""
+        self._link.page.fields.steps_hidden = not self._link.attached
 
     def _adopt(self, optimizer: Any) -> None:
         if os.getpid() != self._link.pid:
@@ -51,6 +59,8 @@ class OptimizerSteps:
         first, self._counted = self._counted is None, weakref.ref(optimizer)
         if first:
             self._link.ready()
+            # Such a function runs once, at tracing time, and leaves no trace in the graph.
+            self._while_tracing = self._torch.compiler.assume_constant_result(lambda: self._lose_sight())  # noqa: PLW0108
             step = _steps_taken(optimizer, fresh=self._link.spec.attempt == 0)
             offset = 1 if self._primed and step == 1 else self._link.spec.counter_offset if step else 0
             step = step and step - offset

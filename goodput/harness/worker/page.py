@@ -31,6 +31,7 @@ class Fields(ctypes.Structure):
         ("phase_timeout", ctypes.c_double),  # of the open phase whose declared deadline comes first; 0 for none
         ("phase_began", ctypes.c_double),  # when that one was entered
         ("witness", ctypes.c_int64),  # the id of the thread that answers the agent's questions; 0 for none
+        ("steps_hidden", ctypes.c_bool),
         ("script_ended", ctypes.c_bool),
         ("finished", ctypes.c_bool),
         ("waiting_for_agent", ctypes.c_bool),

@@ -105,6 +105,17 @@ def test_a_program_without_steps_is_stopped_only_while_it_waits_on_a_rank():
     assert verdict(WAITING, rank(), WAITING, stage="unknown")[0] == STARTUP
 
 
+def test_a_program_without_steps_is_healthy_while_its_collectives_go_on():
+    def talking(unfinished, until):
+        return lambda number, second: rank(Dump([Entry("0", int(min(second, until)), "all_reduce", not unfinished)]))(
+            number, second
+        )
+
+    assert verdict(*[talking(True, until=1e9)] * 3, stage="stepless") is None
+    second, cause, _ = verdict(*[talking(True, until=400)] * 3, stage="unknown")
+    assert (second, cause) == (pytest.approx(400 + DEADLINE, abs=2), "stuck_collective")
+
+
 def test_deadlines_are_learned_for_each_phase_and_for_the_start():
     deadlines = Deadlines(None, CEILING, STARTUP)
     assert verdict(rank(), stage="starting", deadlines=deadlines)[0] == STARTUP
