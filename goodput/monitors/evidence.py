@@ -36,6 +36,9 @@ class Sighting(msgspec.Struct, kw_only=True, omit_defaults=True):
     # Only if asked for.
     stack: list[Frame] | None = None
     dump: Dump | None = None
+    kernel_log_read: bool = False
+    kernel_fault: Finding | None = None
+    """The worst that its node's kernel has said about a GPU since the stall began."""
     device_busy: bool = False
     """Its GPU has work queued that is not done."""
     dump_clock: float = 0.0

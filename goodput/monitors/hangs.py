@@ -7,7 +7,7 @@ up to the ceiling. Killing a healthy job is the worse error, so whatever is uncl
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from goodput.ledger.events import IncidentKind
@@ -69,9 +69,10 @@ class Stall:
         analysis = waits.analyse(dumps, groups)
         waiting = set(analysis.waiting) | {s.rank for s in sightings if s.waits_for_agent or _calls_a_peer(s)}
         hang = self._proof(at, sightings, analysis, waiting) or self._overdue(at, sightings, analysis, waiting)
-        if hang:
-            hang.evidence.extend([*analysis.evidence, *group_stacks({s.rank: s.stack or [] for s in sightings})])
-        return hang
+        if hang is None:
+            return None
+        hang.evidence.extend([*analysis.evidence, *group_stacks({s.rank: s.stack or [] for s in sightings})])
+        return _with_kernel_log(hang, sightings)
 
     def _proof(
         self, at: float, sightings: Sequence[Sighting], analysis: waits.WaitAnalysis, waiting: set[int]
@@ -203,6 +204,19 @@ def _hang(
         f"{format_ranks([s.rank])} printed: {s.printed.line}" for s in culprits[:3] if s.printed and kind == "hang"
     ]
     return Hang(kind, cause, [s.rank for s in culprits], f"{detail} {place}", place, notes, remedy)
+
+
+def _with_kernel_log(hang: Hang, sightings: Sequence[Sighting]) -> Hang:
+    """A GPU that the driver has given up on explains the hang, whoever seemed to be at fault."""
+    if unread := [s.rank for s in sightings if not s.kernel_log_read]:
+        hang.evidence.append(f"kernel log: not available for {format_ranks(unread)}")
+    faults = {s.rank: s.kernel_fault for s in sightings if s.kernel_fault}
+    hang.evidence.extend(f"kernel log: {line}" for line in sorted({fault.line for fault in faults.values()})[:3])
+    if broken := [rank for rank, fault in faults.items() if fault.remedy == "replace_node"]:
+        fault = faults[broken[0]]
+        culprits = [rank for rank in hang.culprits if rank in broken] or broken
+        return replace(hang, kind=fault.kind, cause=fault.cause, remedy=fault.remedy, culprits=culprits)
+    return hang
 
 
 def _place(sightings: Sequence[Sighting]) -> str:

@@ -1,8 +1,10 @@
 """Real jobs that hang: the right culprit is named, and training goes on."""
 
+import sys
+
 import pytest
 
-from tests.support.jobs import SCRIPTS
+from tests.support.jobs import GOODPUT, SCRIPTS, TRAINER
 
 STALLS = SCRIPTS / "stalls.py"
 
@@ -55,6 +57,21 @@ def test_each_kind_of_idleness(lab, stall, ranks, expected, shown):
     lab.run("--hang-timeout", 3, STALLS, stall, ranks=ranks).wait()
     assert named(lab) == [expected]
     assert shown in evidence(lab)
+
+
+def test_all_ranks_inside_one_collective_on_a_machine_whose_kernel_log_is_closed(lab, require):
+    require("nft", "nftables", root=True)
+    isolate = 'export PATH=$PATH:/usr/sbin; ip link set lo up && mount --bind /dev/null /dev/kmsg && exec "$@"'
+    job = [*GOODPUT, "run", "--nproc-per-node", 2, "--run-dir", lab.run_dir, "--hang-timeout", 3, STALLS, "network"]
+    lab.start("unshare", "--net", "--mount", "sh", "-c", isolate, "sh", *job).wait()
+    assert named(lab) == [("hang", "stuck_collective", [], 5)]
+    assert "kernel log: not available" in evidence(lab)
+
+
+def test_a_stopped_trainer_is_found_behind_a_wrapper_script(lab):
+    wrapped = ["--no-python", "sh", "-c", '"$@"; exit', "sh", sys.executable, TRAINER, "--out", lab.out]
+    lab.run("--hang-timeout", "1h", *wrapped, "--fault", "stop,rank=1,step=9,attempt=0").wait()
+    assert named(lab) == [("hang", "stopped_process", [1], 9)]
 
 
 def test_mismatched_collectives_are_a_desync(lab):

@@ -2,12 +2,14 @@
 
 import os
 import random
+import subprocess
 import sys
 import threading
 import time
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -38,6 +40,17 @@ def wait_for_a_file_that_never_comes():
         time.sleep(0.05)
 
 
+def cut_the_network():
+    """Drop the packets of the connections that exist now. The test runs in a network namespace of its own."""
+    if rank == 0:
+        ports = ",".join(str(connection.laddr.port) for connection in psutil.Process().net_connections())
+        chain = "add table ip cut; add chain ip cut out { type filter hook output priority 0; }"
+        subprocess.run(["nft", f"{chain}; add rule ip cut out tcp sport {{{ports}}} drop"], check=True)
+        Path("cut").touch()
+    while not Path("cut").exists():
+        time.sleep(0.01)
+
+
 def pipeline_step():
     activations = torch.zeros(4)
     if rank:
@@ -62,6 +75,8 @@ for step in run.steps({"pipeline": 3, "uneven": 30}.get(kind, 10)):
         dist.all_gather([torch.zeros(1) for _ in range(3)], torch.zeros(1))
     elif kind == "poll" and now:
         wait_for_a_file_that_never_comes()
+    elif kind == "network" and now:
+        cut_the_network()
     elif kind == "pipeline":
         pipeline_step()
     elif kind == "uneven":

@@ -60,7 +60,6 @@ class Site:
 class WorkerGroup:
     def __init__(self, site: Site, start: Start, room: Room) -> None:
         self._site, self.start = site, start
-        self._started = time.monotonic()
         self._halting = False
         self._changes = Changes()
         config, local_ranks = site.job.config, range(site.job.config.nproc_per_node)
@@ -190,7 +189,7 @@ class WorkerGroup:
         at, local_rank = raised.at if raised else time.monotonic(), worker.rank - self.start.first_rank
         shown = raised is None or local_rank in self._logs.tee_stderrs
         raised = raised or _recorded_error(Path(self._logs.error_files[local_rank]), at)
-        since = max(worker.page.fields.moved_at - 1, self._started)
+        since = worker.moved_at - 1
         traces = Traces(worker.pid or 0, raised, worker.code, worker.stderr.since(since), read_kernel_log(since))
         cause = find_cause(traces, self._site.signatures)
         worker.failed, worker.raised = True, raised is not None and cause.finding.role != "symptom"

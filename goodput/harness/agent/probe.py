@@ -22,6 +22,7 @@ from goodput.harness.worker import protocol
 from goodput.harness.worker.protocol import Question, Testimony
 from goodput.harness.worker.witness import STACK_SIGNAL
 from goodput.monitors.evidence import ProcessState, Sighting
+from goodput.monitors.kernel_log import read_kernel_log
 from goodput.monitors.recorder import Dump, DumpError, Entry, parse_dump
 from goodput.monitors.signatures import Signatures
 from goodput.monitors.stacks import Frame, parse_faulthandler, parse_py_spy
@@ -33,7 +34,7 @@ _numbers = itertools.count()
 
 
 async def probe(workers: Sequence[Worker], order: Probe, signatures: Signatures) -> Probed:
-    live = [(worker, worker.pid) for worker in workers if worker.alive and worker.pid]
+    live = [(worker, pid) for worker in workers if (pid := worker.trainer_pid)]
     sightings = {pid: _from_page(worker) for worker, pid in live}
     groups: dict[str, list[int]] = {}
     if order.dumps_since is None:
@@ -49,7 +50,7 @@ async def probe(workers: Sequence[Worker], order: Probe, signatures: Signatures)
 
     async def trace(worker: Worker, pid: int) -> None:
         sighting = sightings[pid]
-        sighting.printed = signatures.classify(worker.stderr.since(worker.page.fields.moved_at))
+        sighting.printed = signatures.classify(worker.stderr.since(worker.moved_at))
         if order.stacks:
             sighting.stack = await off_loop(lambda: _py_spy(pid))
             # faulthandler reads the stacks without the GIL, which is safe only while they stand still.
@@ -57,7 +58,16 @@ async def probe(workers: Sequence[Worker], order: Probe, signatures: Signatures)
                 sighting.stack = await _faulthandler(worker, pid)
 
     await asyncio.gather(*(work(worker, pid) for worker, pid in live for work in (examine, trace)))
+    if order.stacks and sightings:
+        _add_kernel_log(list(sightings.values()), signatures, min(worker.moved_at for worker, _ in live) - 1)
     return Probed(list(sightings.values()), groups)
+
+
+def _add_kernel_log(sightings: list[Sighting], signatures: Signatures, since: float) -> None:
+    lines = read_kernel_log(since)
+    fault = signatures.classify("\n".join(line for line in lines or () if "NVRM" in line))
+    for sighting in sightings:
+        sighting.kernel_log_read, sighting.kernel_fault = lines is not None, fault
 
 
 def _from_page(worker: Worker) -> Sighting:
@@ -78,13 +88,13 @@ def _from_page(worker: Worker) -> Sighting:
 
 
 def _read_processes(sightings: dict[int, Sighting], witnesses: dict[int, int]) -> None:
-    """Each worker leads a session, which its data loaders and compilers are in too."""
+    """Each worker has a session of its own, which its data loaders and compilers are in too."""
     sessions = defaultdict(list)
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(OSError):
             sessions[os.getsid(process.pid)].append(process)
     for pid, sighting in sightings.items():
-        for process in sessions[pid]:
+        for process in next((members for members in sessions.values() if any(p.pid == pid for p in members)), []):
             with contextlib.suppress(psutil.Error, OSError, RuntimeError), process.oneshot():
                 if process.pid == pid:
                     sighting.state = _state(process)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class Worker:
         self.raised = False
         self.snapshot_step = -1
         self._on_note = on_note
+        self._started = time.monotonic()
         folder.mkdir(parents=True)
         (folder / protocol.SPEC).write_bytes(msgspec.json.encode(spec))
         self.page = Page.create(folder / protocol.PAGE)
@@ -48,6 +50,18 @@ class Worker:
     @property
     def alive(self) -> bool:
         return self.pid is not None and self.code is None
+
+    @property
+    def trainer_pid(self) -> int | None:
+        """The process that trains, which under a wrapper script is not the one that we started."""
+        with contextlib.suppress(OSError):
+            if (pid := int(self.page.fields.pid)) and os.getsid(pid) == self.pid:
+                return pid
+        return self.pid if self.alive else None
+
+    @property
+    def moved_at(self) -> float:
+        return float(self.page.fields.moved_at) or self._started
 
     @property
     def step(self) -> int | None:
@@ -78,6 +92,7 @@ class Worker:
         for fd in (self._notes.fd, self._journal.fd, self._questions):
             os.close(fd)
         self.pid = None
+        del self._on_note  # a cycle through the group, which would keep the page mapped until a rare full collection
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

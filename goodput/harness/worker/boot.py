@@ -14,7 +14,7 @@ from time import monotonic
 from types import TracebackType
 
 from goodput.errors import EXIT_STOPPED, GoodputError
-from goodput.harness.worker import protocol, witness
+from goodput.harness.worker import protocol
 from goodput.harness.worker.journal import Journal
 from goodput.harness.worker.link import AgentLink, agent_link
 from goodput.harness.worker.optimizer_steps import OptimizerSteps
@@ -92,7 +92,7 @@ def _observe(link: AgentLink, launch: Mapping[str, str], matters: Callable[[str]
         if optimizers and hasattr(optimizers, "Optimizer"):
             hooked = True
             OptimizerSteps(link, sys.modules["torch"], optimizers, started)
-            witness.start_answering(link.folder, link.page)
+            link.answer_questions()
 
     def on_ready() -> None:
         now, expected = journal.ready(), link.spec.expected_environment
@@ -105,7 +105,6 @@ def _observe(link: AgentLink, launch: Mapping[str, str], matters: Callable[[str]
     journal = Journal(link.folder / protocol.JOURNAL, launch, hook_torch)
     sys.meta_path.insert(0, journal)
     link.on_ready = on_ready
-    witness.allow_stack_dumps(link.folder, link.spec.agent_pid)
     hook_torch()
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from goodput.harness.worker import protocol
+from goodput.harness.worker import protocol, witness
 from goodput.harness.worker.page import Page
 from goodput.harness.worker.protocol import Note, WorkerSpec
 
@@ -27,12 +27,14 @@ class AgentLink:
         self.folder = folder
         self.spec = msgspec.json.decode((folder / protocol.SPEC).read_bytes(), type=WorkerSpec)
         self.page = Page.open(folder / protocol.PAGE)
-        self.pid = os.getpid()
+        self.pid = self.page.fields.pid = os.getpid()
         self.attached = False
         self.on_ready: Callable[[], None] | None = None
         self._notes = os.open(folder / protocol.NOTES, os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._notes, True)
         self._lock = threading.RLock()  # a signal handler may send in the middle of a send
+        self._answering = False
+        witness.allow_stack_dumps(folder, self.spec.agent_pid)
 
     def send(self, note: Note) -> None:
         data = msgspec.json.encode(note) + b"\n"
@@ -43,8 +45,15 @@ class AgentLink:
             while data:
                 data = data[os.write(self._notes, data) :]
 
+    def answer_questions(self) -> None:
+        """Call once torch is imported."""
+        if not self._answering:
+            self._answering = True
+            witness.start_answering(self.folder, self.page)
+
     def ready(self) -> None:
         """The script has set itself up: it is attaching, or taking its first optimizer step."""
+        self.answer_questions()
         on_ready, self.on_ready = self.on_ready, None
         if on_ready:
             on_ready()

@@ -24,6 +24,7 @@ _NAME_BYTES = 128
 class Fields(ctypes.Structure):
     _fields_ = (
         # The worker's. Times are on the monotonic clock.
+        ("pid", ctypes.c_int64),
         ("rows", ctypes.c_int64),
         ("step", ctypes.c_int64),  # the next to do; -1 until known
         ("moved_at", ctypes.c_double),  # the last step, heartbeat, or edge of a phase

@@ -82,6 +82,12 @@ def test_a_kernel_that_never_ends_is_caught_though_cpu_and_gpu_look_busy():
     assert verdict(SPINNING, rank(cpu=1.0, device_busy=True, moving=True), SPINNING)[0] == CEILING
 
 
+def test_a_fatal_xid_explains_a_hang_that_names_nobody():
+    xid = Signatures.load().classify("NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus.")
+    fallen = rank(recorder("all_reduce"), kernel_log_read=True, kernel_fault=xid)
+    assert verdict(SPINNING, SPINNING, fallen) == (DEADLINE, "gpu_lost", [2])
+
+
 def test_a_declared_phase_has_its_own_deadline_and_no_other():
     for timeout in (5, 500):
         saving = rank(phase="save", phase_timeout=timeout, cpu=1.0 * (timeout == 5))
