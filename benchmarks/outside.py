@@ -65,8 +65,10 @@ class Job:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
         with contextlib.suppress(psutil.Error):
-            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
-                process.kill()
+            if self.process.poll() is None:
+                launcher = psutil.Process(self.process.pid)
+                for process in [*launcher.children(recursive=True), launcher]:
+                    process.kill()
         self._pipe.close()
 
 

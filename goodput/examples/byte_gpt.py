@@ -34,8 +34,8 @@ class Block(nn.Module):
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        mixed: Tensor = self.mlp(self.mlp_norm(x))
-        return x + mixed
+        mixed: Tensor = x + self.mlp(self.mlp_norm(x))
+        return mixed
 
 
 class ByteGPT(nn.Module):

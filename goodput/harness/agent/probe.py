@@ -30,6 +30,13 @@ from goodput.monitors.stacks import Frame, parse_faulthandler, parse_py_spy
 _PATIENCE = 0.7
 _ENTRIES_KEPT = 32  # of each group's finished ones, for a hang
 
+# A rank that is blocked in the kernel, as in a long fsync, moves no counter and is at work all the same.
+_STATES: dict[str, ProcessState] = {
+    psutil.STATUS_STOPPED: "stopped",
+    psutil.STATUS_RUNNING: "running",
+    psutil.STATUS_DISK_SLEEP: "running",
+}
+
 _numbers = itertools.count()
 
 
@@ -111,10 +118,7 @@ def _read_processes(sightings: dict[int, Sighting], witnesses: dict[int, int]) -
 def _state(process: psutil.Process) -> ProcessState:
     if "TracerPid:\t0\n" not in Path(f"/proc/{process.pid}/status").read_text():
         return "traced"
-    status = process.status()
-    return (
-        "stopped" if status == psutil.STATUS_STOPPED else "running" if status == psutil.STATUS_RUNNING else "sleeping"
-    )
+    return _STATES.get(process.status(), "sleeping")
 
 
 async def _question(worker: Worker, order: Probe) -> Testimony | None:
