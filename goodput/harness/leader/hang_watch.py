@@ -23,7 +23,8 @@ from goodput.monitors.ranks import format_ranks
 
 _POLL = 0.25
 _QUIET = 0.9  # rows come a few times a second, so a longer gap may be a stall
-_SUSPENDED = 0.75  # a sleep that overruns by this much was not merely late
+_NAP = 1.0
+_SUSPENDED = 0.75  # a nap that overruns by this much was not merely late
 
 
 class HangWatch:
@@ -61,16 +62,14 @@ class HangWatch:
         """Time in which this process did not run is not held against the job."""
         while True:
             self._awake_at = time.monotonic()
-            await asyncio.sleep(_POLL)
-            if (gap := time.monotonic() - self._awake_at - _POLL) > _SUSPENDED:
+            await asyncio.sleep(_NAP)
+            if (gap := time.monotonic() - self._awake_at - _NAP) > _SUSPENDED:
                 self._paused += gap
                 self._excused_until, self._stall = time.monotonic(), None
 
     async def _watch(self) -> Fault:
         while True:
-            # Closely only from when a step is overdue, and less closely as the wait, or the job, gets large.
-            brisk = self._stepped and -1 < time.monotonic() - self._moved_at - self._deadlines.usual_step < 60
-            await asyncio.sleep((_POLL if brisk else 3 * _POLL) * max(1.0, len(self._node_of) / 2048))
+            await asyncio.sleep(self._pause())
             if time.monotonic() - self._stepped_at < _QUIET or (seen := await self._probes.ask(m.Probe())) is None:
                 continue
             stall = self._current_stall(seen.sightings)
@@ -80,6 +79,13 @@ class HangWatch:
             ):
                 self._deadlines.fired(hang.place)
                 return self._fault(hang, seen.sightings, self._moved_at)
+
+    def _pause(self) -> float:
+        """Look closely only once a step is overdue, and less so as the wait, or the job, gets large."""
+        now = time.monotonic()
+        brisk = self._stepped and -1 < now - self._moved_at - self._deadlines.usual_step < 60
+        poll = (_POLL if brisk else 3 * _POLL) * max(1.0, len(self._node_of) / 2048)
+        return max(poll, self._stepped_at + _QUIET - now)
 
     def _current_stall(self, sightings: Sequence[Sighting]) -> Stall:
         """A new one if any rank has moved: a phase's edge or a heartbeat is progress too."""
@@ -97,7 +103,7 @@ class HangWatch:
             return None
         at = time.monotonic() - self._moved_at
         verdict = await off_loop(lambda: stall.judge(at, self._discount(probed.sightings), probed.groups))
-        awake = stall is self._stall and time.monotonic() - self._awake_at < _POLL + _SUSPENDED
+        awake = stall is self._stall and time.monotonic() - self._awake_at < _NAP + _SUSPENDED
         return verdict if isinstance(verdict, Hang) and awake else None
 
     def _stage(self, sightings: Sequence[Sighting]) -> Stage:

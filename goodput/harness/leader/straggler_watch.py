@@ -13,7 +13,7 @@ from goodput.harness.progress import Row
 from goodput.monitors import stragglers
 from goodput.monitors.stragglers import WINDOW, Laggards, Straggler
 
-_SLOWER = 1.12
+_SLOWER = 1.15
 _RECHECK = 60.0
 
 
