@@ -19,6 +19,7 @@ class Timeline:
         self._merger, self._windows = Merger(sources), Windows()
         self._began: Began | None = None
         self._resumed = False
+        self._set_up = 0  # steps that a script took before it attached
         self._flushed = started
         self._snapshot: int | None = None
         self.straggling = 0.0
@@ -28,6 +29,9 @@ class Timeline:
 
     def began(self, note: Began) -> None:
         """The rank whose restore ends last stands for the job."""
+        if self._began is not None and self._began.source == "script" != note.source:
+            self.flush()
+            self._windows, self._resumed, self._set_up, self.done = Windows(), False, note.done, 0
         if self._began is None or (note.source != "script" and note.at > self._began.at):
             self._began = note
 
@@ -39,9 +43,9 @@ class Timeline:
 
     def advance(self, now: float) -> list[Row]:
         """Record what is ready, and return the job's new rows."""
-        rows = self._merger.drain(now)
+        rows = [row for row in self._merger.drain(now) if row.done > self._set_up or not row.steps]
         for row in rows:
-            self.done = max(self.done, row.done)
+            self.done = max(self.done, row.done - self._set_up)
             self._record(self._windows.add(row))
         # Events are frequent at first, for those who are watching, and sparse over a run of months.
         longest = min((now - self._started) / 100, 10.0)

@@ -199,6 +199,10 @@ class Books:
             self.lost_nodes = set()
 
     def _resumed(self, event: events.Resumed, time: float) -> None:
+        if self._stepping and self._safe_step is None:  # a warm-up took optimizer steps before `attach`
+            self._end_attempt()
+            self._move(self._progress.move_to(0), "productive", self._starting)
+            self._ambient = self._starting
         self._advance(time - event.seconds, self._ambient)
         self._advance(time, "restore")
         self.counter_offset = event.counter_offset

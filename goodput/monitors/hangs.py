@@ -22,7 +22,7 @@ from goodput.monitors.stacks import group_stacks, where
 _RAREST_LOOK = 30.0
 _LATELY = 5.0
 _CONFIRM = 0.9  # seconds for which a proof must stand
-_DEBUGGER = re.compile(r"/(i?pdb|bdb|pudb|debugpy|pydevd)\b")
+_DEBUGGER = re.compile(r"/python3[\w.]*/[pb]db\.py$|-packages/(ipdb|pudb|debugpy)/|/pydevd\.py$")
 # Waiting for a peer, where the flight recorder has no entry to show it.
 _BLOCKING_CALLS = {"recv", "send", "recv_object_list", "monitored_barrier", "init_process_group", "new_group"}
 
@@ -136,7 +136,9 @@ class Stall:
 
     def _is_worth_a_look(self, at: float, sightings: Sequence[Sighting]) -> bool:
         since = at - self._looked_at
-        if self._stopped(at, sightings) or _past_their_phase(sightings) or self._mismatch_since is not None:
+        if _past_their_phase(sightings):
+            return True
+        if self._stopped(at, sightings) or self._mismatch_since is not None:
             return since >= _CONFIRM
         limit, began = self._idle_limit(sightings), max(self._debugged_at, self._communicated_at)
         if any(self._looked_at < began + deadline <= at for deadline in (limit / 2, limit, self._busy_limit)):

@@ -32,12 +32,12 @@ from goodput.harness.spawn import roles
 from goodput.harness.spawn.helper import Helper, HelperGoneError
 from goodput.harness.spawn.processes import Processes, spawn_request
 from goodput.harness.spawn.warmth import Warmth
-from goodput.harness.worker.protocol import SPEC_VARIABLE, Note, Outdated, Program, Raised, Taken, WorkerSpec
+from goodput.harness.worker.protocol import SPEC_VARIABLE, Began, Note, Outdated, Program, Raised, Taken, WorkerSpec
 from goodput.monitors.kernel_log import read_kernel_log
 from goodput.monitors.signatures import Signatures
 from goodput.rundir import RunDir
 
-_TIME_TO_EXIT = 2.0  # for a worker that has raised: its `finally` blocks have run, and `atexit` is to come
+_TIME_TO_EXIT = 2.0  # for `atexit` and SIGTERM handlers, unless --shutdown-timeout is given
 _TIME_TO_SNAPSHOT = 2.0
 
 
@@ -95,10 +95,14 @@ class WorkerGroup:
         if snapshot_step is not None:
             await self._until(lambda w: w.failed or w.snapshot_step >= snapshot_step, _TIME_TO_SNAPSHOT)
         self._halting = True
+        leaving = [worker for worker in self.workers if worker.raised or worker.has_own_way_to_stop]
         for worker in self.workers:
-            if worker.pid is not None and not worker.raised:
-                self._site.processes.signal(worker.pid, signal.SIGKILL)
-        await self._until(lambda worker: not worker.raised, _TIME_TO_EXIT)
+            if worker.pid is not None and worker not in leaving:
+                self._site.processes.kill(worker.pid)
+            elif worker.pid is not None and not worker.raised:
+                self._site.processes.signal(worker.pid, signal.SIGTERM)
+        grace = getattr(self._site.job.args, "shutdown_timeout", None) or _TIME_TO_EXIT
+        await self._until(lambda worker: worker not in leaving, grace)
         if stuck := await self._site.processes.sweep(self._site.warmth.pids if self._site.warmth else []):
             say(f"processes {stuck} on {self._site.node} do not die of SIGKILL; they are stuck in the kernel")
         else:
@@ -166,7 +170,9 @@ class WorkerGroup:
         if isinstance(note, Raised):
             self._failed(worker, note)
         else:
-            if isinstance(note, Taken):
+            if isinstance(note, Began):
+                worker.attached = note.source != "script"
+            elif isinstance(note, Taken):
                 worker.snapshot_step = note.held.version.step
                 self._site.custody.add(note.held)
             elif isinstance(note, Outdated) and self._site.warmth:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,7 @@ class Worker:
         self.code: int | None = None
         self.failed = False
         self.raised = False
+        self.attached = False
         self.snapshot_step = -1
         self._on_note = on_note
         self._started = time.monotonic()
@@ -58,6 +60,15 @@ class Worker:
             if (pid := int(self.page.fields.pid)) and os.getsid(pid) == self.pid:
                 return pid
         return self.pid if self.alive else None
+
+    @property
+    def has_own_way_to_stop(self) -> bool:
+        """Whether it saves for itself, and has a handler for SIGTERM that it is able to run."""
+        with contextlib.suppress(OSError):
+            if not self.attached and (pid := self.trainer_pid):
+                status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+                return bool(int(status["SigCgt"], 16) >> signal.SIGTERM - 1 & 1) and "stop" not in status["State"]
+        return False
 
     @property
     def moved_at(self) -> float:

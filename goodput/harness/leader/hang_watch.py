@@ -99,12 +99,15 @@ class HangWatch:
     async def _look(self, stall: Stall, seen: m.Probed) -> Hang | None:
         overdue = time.monotonic() - self._moved_at >= self._deadlines.idle(s.phase for s in seen.sightings)
         probed = await self._probes.ask(m.Probe(dumps=True, stacks=True, device=overdue and self._stepped))
-        if probed is None or [s.moved_at for s in probed.sightings] != [s.moved_at for s in seen.sightings]:
+        if probed is None:
             return None
+        moved = [s.moved_at for s in probed.sightings] != [s.moved_at for s in seen.sightings]
         at = time.monotonic() - self._moved_at
         verdict = await off_loop(lambda: stall.judge(at, self._discount(probed.sightings), probed.groups))
         awake = stall is self._stall and time.monotonic() - self._awake_at < _NAP + _SUSPENDED
-        return verdict if isinstance(verdict, Hang) and awake else None
+        if isinstance(verdict, Hang) and awake and (not moved or verdict.cause == "phase_timeout"):
+            return verdict
+        return None
 
     def _stage(self, sightings: Sequence[Sighting]) -> Stage:
         """Until the first step, a program that is slow to start looks like one that has no steps."""
@@ -114,8 +117,9 @@ class HangWatch:
             return "stepping"
         if self.expects_steps:
             return "starting"
-        # A deadline that the user chose applies at once to a script that shows no sign of training.
-        told = self._deadlines.fixed is not None and not re.search(r"optim|[Tt]rain", self._script)
+        # A deadline that the user chose applies at once to a script that communicates, and shows no sign of training.
+        communicates = re.search(r"\.(all_reduce|all_gather|barrier|broadcast)\w*\(", self._script)
+        told = self._deadlines.fixed is not None and communicates and not re.search(r"optim|[Tt]rain", self._script)
         return "stepless" if told else "unknown"
 
     def _discount(self, sightings: list[Sighting]) -> list[Sighting]:

@@ -11,6 +11,8 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_TIME_TO_CLEAN_UP = 1.0
 
 
 def adopt_orphans() -> None:
@@ -30,9 +32,12 @@ def kill_descendants(spared: Collection[int], reap: Callable[[], None], patience
         doomed = [process for process in psutil.Process().children(recursive=True) if process.pid not in spared]
         if not doomed or time.monotonic() > deadline:
             return [process.pid for process in doomed]
+        # Once the processes that they serve are gone, these unlink their shared memory and leave by themselves.
+        early = time.monotonic() < deadline - patience + _TIME_TO_CLEAN_UP
         for process in doomed:
             with contextlib.suppress(psutil.Error):
-                process.kill()  # psutil makes sure that the pid is still the same process
+                if not (early and any(name in word for word in process.cmdline() for name in _JANITORS)):
+                    process.kill()  # psutil makes sure that the pid is still the same process
         time.sleep(0.002)
 
 

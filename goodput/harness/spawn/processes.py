@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -49,6 +50,12 @@ class Processes:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 
+    def kill(self, pid: int) -> None:
+        """Kill that process alone. What it started is for `sweep`, which knows what to leave for last."""
+        if pid in self._watchers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     async def sweep(self, spared: Sequence[int]) -> list[int]:
         """Kill all but `spared`, and return those that will not die."""
         with contextlib.suppress(HelperGoneError):
@@ -79,4 +86,4 @@ class Processes:
         kill_descendants((), reap_silently, patience=2.0)
         self._start_keeper()
         for pid in list(self._watchers):
-            self.reaped(wire.Reaped(pid, -9))
+            self.reaped(wire.Reaped(pid, -signal.SIGKILL))

@@ -1,14 +1,12 @@
 """Keep a fork server in step with what this node's workers import, and say when restarts must be cold."""
 
 import asyncio
-import contextlib
-import os
 import socket
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from goodput.background import in_background
 from goodput.harness.loop import spawn
 from goodput.harness.spawn import roles, wire
 from goodput.harness.spawn.helper import Helper, HelperGoneError
@@ -125,8 +123,11 @@ class Warmth:
         command = roles.command("fork-server", self._program.target, *script_argv(self._program)[1:])
         request = spawn_request(command, self._environment, [1, 2, wire.SERVER_FD])
         server = Helper(ours, self._processes.reaped)
-        with theirs, Path(os.devnull).open("wb") as null:
-            fds = [null.fileno(), null.fileno(), theirs.fileno()]
+        # Not /dev/null: workers inherit the server's sys.stdout, which would then believe that it can seek.
+        heard, output = socket.socketpair()
+        in_background(lambda: _discard(heard))
+        with theirs, output:
+            fds = [output.fileno(), output.fileno(), theirs.fileno()]
             self._pid = await self._processes.spawn(request, fds, lambda _: server.close())
         self._server = server
         return server
@@ -134,6 +135,11 @@ class Warmth:
     def _retire(self) -> None:
         """Its workers, if it has any, go on as the keeper's children."""
         if self._pid is not None:
-            with contextlib.suppress(ProcessLookupError):
-                self._processes.signal(self._pid, 9)
+            self._processes.kill(self._pid)
         self._server = self._pid = None
+
+
+def _discard(output: socket.socket) -> None:
+    with output:
+        while output.recv(1 << 16):
+            pass

@@ -27,14 +27,19 @@ class AgentLink:
         self.folder = folder
         self.spec = msgspec.json.decode((folder / protocol.SPEC).read_bytes(), type=WorkerSpec)
         self.page = Page.open(folder / protocol.PAGE)
-        self.pid = self.page.fields.pid = os.getpid()
+        self.pid = 0
         self.attached = False
         self.on_ready: Callable[[], None] | None = None
         self._notes = os.open(folder / protocol.NOTES, os.O_WRONLY | os.O_NONBLOCK)
         os.set_blocking(self._notes, True)
         self._lock = threading.RLock()  # a signal handler may send in the middle of a send
         self._answering = False
-        witness.allow_stack_dumps(folder, self.spec.agent_pid)
+
+    def claim(self) -> None:
+        """Make this process the one that the agent watches."""
+        self.pid = self.page.fields.pid = os.getpid()
+        self._answering = False
+        witness.allow_stack_dumps(self.folder, self.spec.agent_pid)
 
     def send(self, note: Note) -> None:
         data = msgspec.json.encode(note) + b"\n"
@@ -59,8 +64,16 @@ class AgentLink:
             on_ready()
 
 
-@functools.cache
+_link_at = functools.cache(AgentLink)
+
+
 def agent_link() -> AgentLink | None:
-    """None unless `goodput run` started this process."""
-    folder = os.environ.get(protocol.SPEC_VARIABLE)
-    return AgentLink(Path(folder)) if folder else None
+    """None unless `goodput run` started this process, or a wrapper around it that does not train itself."""
+    if not (folder := os.environ.get(protocol.SPEC_VARIABLE)) or not Path(folder).is_dir():
+        return None
+    link = _link_at(Path(folder))
+    if link.page.fields.pid != os.getpid():
+        if link.page.fields.step >= 0:  # we are a helper of the trainer, such as an evaluation that it started
+            return None
+        link.claim()
+    return link

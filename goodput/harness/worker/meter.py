@@ -10,14 +10,14 @@ class Meter:
     def __init__(self, page: Page) -> None:
         self._page = page
         self._fields = page.fields
-        self.done = 0
+        self.done, self._seconds = page.totals()  # from the steps that the optimizer's hooks saw before `attach`
         self.loss = math.nan
         self.tokens = 0.0
         self.step_seconds = 0.0  # of the newest step, without its stall
 
         self._began = self._mark = monotonic()  # of the step; of the stretch not yet credited to phases
         self._in_loop = True
-        self._seconds = self._data = self._stall = 0.0
+        self._data = self._stall = 0.0
         self._step_stall = 0.0
         self._claimed = 0.0  # time in phases and stalls since the last row
         self._indices: dict[str, int] = {}
@@ -30,14 +30,16 @@ class Meter:
         self.leave_loop()
         self._in_loop = True
         self._began = at or monotonic()
-        self._fields.step, self._fields.finished, self._fields.moved_at = step, False, monotonic()
+        self._fields.step, self._fields.moved_at = step, monotonic()
+        self._fields.script_ended = False  # training may be on a thread that outlives the script
 
-    def step_done(self) -> None:
+    def step_done(self, steps: int = 1) -> None:
         now = self._credit()
-        self.done += 1
+        self.done += steps
         self.step_seconds = now - self._began - self._step_stall
         self._write(now, now - self._began)
-        self._fields.step += 1
+        self._fields.step += steps
+        self._fields.script_ended = False
 
     def leave_loop(self) -> None:
         now = self._credit()

@@ -3,6 +3,7 @@
 import inspect
 import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -11,9 +12,11 @@ from goodput.harness.worker.link import AgentLink
 from goodput.harness.worker.meter import Meter
 from goodput.harness.worker.protocol import Began
 
+_SUCCESSION = 100  # steps of another optimizer, with none of the counted one, that make it the counted one
+
 
 class OptimizerSteps:
-    """Counts the first optimizer that steps, and its successor if that one is dropped."""
+    """Counts the first optimizer that steps, and its successor when that one is dropped or falls silent."""
 
     def __init__(self, link: AgentLink, torch: ModuleType, optimizers: ModuleType, started: float) -> None:
         self._link = link
@@ -22,7 +25,8 @@ class OptimizerSteps:
         self._meter = Meter(link.page)
         self._counted: weakref.ref[Any] | None = None
         self._primed = False
-        self._stepping = False
+        self._stepping: set[int] = set()
+        self._uncounted: Counter[int] = Counter()
         self._while_tracing: Callable[[], None] = lambda: None
         optimizers.register_optimizer_step_pre_hook(self._before)
         optimizers.register_optimizer_step_post_hook(self._after)
@@ -31,41 +35,45 @@ class OptimizerSteps:
         # While a step is traced for torch.compile, any effect of ours would become part of its graph.
         if self._torch.compiler.is_compiling():
             self._while_tracing()
-            return
-        if self._link.attached:
-            return
-        if self._counted is None or self._counted() is None:
-            self._adopt(optimizer)
-        if self._counted is not None and self._counted() is optimizer:
-            self._stepping = True
+        elif self._is_needed() and (self._counted is not None or self._adopt_first(optimizer)):
+            self._stepping.add(id(optimizer))
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self._torch.compiler.is_compiling() or not self._stepping:
+        # A subclass that calls its parent's step runs the hooks twice.
+        if self._torch.compiler.is_compiling() or id(optimizer) not in self._stepping or self._counted is None:
             return
-        if self._counted is not None and self._counted() is optimizer:
-            self._stepping = False  # a subclass that calls its parent's step runs the hooks twice
-            self._meter.step_done()
+        self._stepping.remove(id(optimizer))
+        self._uncounted[id(optimizer)] += 1
+        steps, counted = self._uncounted[id(optimizer)], self._counted()
+        if counted is optimizer or counted is None or steps >= _SUCCESSION:
+            self._counted = weakref.ref(optimizer)
+            self._uncounted.clear()
+            self._meter.step_done(1 if counted is None else steps)
+        else:
+            self._meter.heartbeat()
+
+    def _is_needed(self) -> bool:
+        """With state to restore, the script is going to attach, and its steps until then are set-up."""
+        return not self._link.attached and self._link.spec.source is None and os.getpid() == self._link.pid
 
     def _lose_sight(self) -> None:
         """The steps go on inside a compiled graph, and their silence must not be taken for a hang."""
         self._link.page.fields.steps_hidden = not self._link.attached
 
-    def _adopt(self, optimizer: Any) -> None:
-        if os.getpid() != self._link.pid:
-            return
+    def _adopt_first(self, optimizer: Any) -> bool:
         if _is_priming():
             self._primed = True
-            return
-        first, self._counted = self._counted is None, weakref.ref(optimizer)
-        if first:
-            self._link.ready()
-            # Such a function runs once, at tracing time, and leaves no trace in the graph.
-            self._while_tracing = self._torch.compiler.assume_constant_result(lambda: self._lose_sight())  # noqa: PLW0108
-            step = _steps_taken(optimizer, fresh=self._link.spec.attempt == 0)
-            offset = 1 if self._primed and step == 1 else self._link.spec.counter_offset if step else 0
-            step = step and step - offset
-            self._meter.begin(step or 0, at=self._started)
-            self._link.send(Began(step, "script", self._started, counter_offset=offset))
+            return False
+        self._counted = weakref.ref(optimizer)
+        self._link.ready()
+        # Such a function runs once, at tracing time, and leaves no trace in the graph.
+        self._while_tracing = self._torch.compiler.assume_constant_result(lambda: self._lose_sight())  # noqa: PLW0108
+        step = _steps_taken(optimizer, fresh=self._link.spec.attempt == 0)
+        offset = 1 if self._primed and step == 1 else self._link.spec.counter_offset if step else 0
+        step = step and step - offset
+        self._meter.begin(step or 0, at=self._started)
+        self._link.send(Began(step, "script", self._started, counter_offset=offset))
+        return True
 
 
 def _is_priming() -> bool:

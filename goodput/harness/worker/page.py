@@ -34,7 +34,6 @@ class Fields(ctypes.Structure):
         ("witness", ctypes.c_int64),  # the id of the thread that answers the agent's questions; 0 for none
         ("steps_hidden", ctypes.c_bool),
         ("script_ended", ctypes.c_bool),
-        ("finished", ctypes.c_bool),
         ("waiting_for_agent", ctypes.c_bool),
         # The agent's.
         ("snapshot_every", ctypes.c_int64),
@@ -90,6 +89,13 @@ class Page:
         if phases:
             struct.pack_into(f"{len(phases)}d", self._memory, at + _FIXED.size, *phases)
         self.fields.rows = rows + 1
+
+    def totals(self) -> tuple[int, float]:
+        """The steps and the seconds in all rows so far."""
+        if not self.fields.rows:
+            return 0, 0.0
+        _, done, _, seconds, *_ = _FIXED.unpack_from(self._raw(self.fields.rows - 1))
+        return done, seconds
 
     def read_rows(self) -> list[Row]:
         """The rows since the last call."""

@@ -88,6 +88,8 @@ class Began(msgspec.Struct, tag=True, frozen=True):
     at: float
     seconds: float = 0.0
     counter_offset: int = 0
+    done: int = 0
+    """Optimizer steps that came before `attach`, and were set-up after all."""
 
 
 class Taken(msgspec.Struct, tag=True, frozen=True):
@@ -103,6 +105,10 @@ class Taken(msgspec.Struct, tag=True, frozen=True):
 
 class Left(msgspec.Struct, tag=True, frozen=True):
     """The script has left `steps()` early, by `break` or an exception."""
+
+
+class Returned(msgspec.Struct, tag=True, frozen=True):
+    """The script is training again, after it had finished or left a loop."""
 
 
 class Raised(msgspec.Struct, tag=True, frozen=True):
@@ -131,4 +137,4 @@ class Warned(msgspec.Struct, tag=True, frozen=True):
     text: str
 
 
-Note = Began | Taken | Left | Raised | Outdated | Signalled | Warned
+Note = Began | Taken | Left | Returned | Raised | Outdated | Signalled | Warned

@@ -30,7 +30,10 @@ class Run:
         self.restored = restored
         """Whether state was loaded."""
         self._step: int = page.fields.step
-        self._page, self._meter, self._readings, self._saving = page, meter, readings, saving
+        self._first_step = self._step
+        self._finished_at: int | None = None
+        self._training = True
+        self._meter, self._readings, self._saving = meter, readings, saving
 
     @property
     def step(self) -> int:
@@ -43,8 +46,12 @@ class Run:
         A step is complete when the loop asks for the next, so `break` or an exception saves no half-done one.
         """
         total = operator.index(total)
-        if self._saving and not self._meter.done:
+        if self._step > total:  # an earlier stage of the script, which the restored job is past
+            return
+        if self._saving and self._step == self._first_step:
             self._saving.rewind_generators()
+        if self._step < total:
+            self._go_on()
         self._meter.begin(self._step)
         try:
             while self._step < total:
@@ -54,6 +61,7 @@ class Run:
                     self._complete(boundary=step + 1 < total)
         except GeneratorExit:
             self._meter.leave_loop()
+            self._training = False
             if self._saving:
                 self._saving.abandon()
             raise
@@ -65,10 +73,10 @@ class Run:
 
     def finish(self) -> None:
         """End training, and return when the final checkpoint is durable. Every rank must call it."""
-        if not self._page.fields.finished and self._saving:
+        if self._saving and self._finished_at != self._step:
             self._saving.take_last(self._step, final=True)
         self._meter.leave_loop()
-        self._page.fields.finished = True
+        self._finished_at, self._training = self._step, False
 
     def phase(self, name: str, timeout: float | str | None = None, wait: bool = False) -> AbstractContextManager[None]:
         """Name the time in a `with` block.
@@ -97,10 +105,15 @@ class Run:
         """Show that the worker is making progress although it completes no step."""
         self._meter.heartbeat()
 
+    def _go_on(self) -> None:
+        if not self._training and self._saving:
+            self._saving.go_on()
+        self._training = True
+
     def _complete(self, *, boundary: bool) -> None:
         self._readings.collect()
         self._step += 1
-        self._page.fields.finished = False
+        self._go_on()
         self._meter.step_done()
         if boundary and self._saving:
             self._saving.at_boundary(self._step)

@@ -12,7 +12,7 @@ from goodput.checkpoint.state import Capture, State
 from goodput.errors import EXIT_STOPPED
 from goodput.harness.worker.link import Link
 from goodput.harness.worker.meter import Meter
-from goodput.harness.worker.protocol import Left, Taken, Warned
+from goodput.harness.worker.protocol import Left, Returned, Taken, Warned
 from goodput.harness.worker.readings import Readings
 
 # How long a snapshot waits for the agent to free a slot, if the user fixed the cadence and if not.
@@ -82,6 +82,9 @@ class Saving:
         """The script has left the loop in the middle of a step."""
         self._snapshotter.finish()
         self._link.send(Left())
+
+    def go_on(self) -> None:
+        self._link.send(Returned())
 
     def check_group_timeout(self, phase: str, seconds: float) -> None:
         if phase in self._checked or self._world_size == 1:
