@@ -90,6 +90,15 @@ def loader_has_started(loader: Any) -> bool:
     return loader._iterator is not None
 
 
+def loader_state(loader: Any) -> dict[str, Any]:
+    """`state_dict()`, except that an idle loader is not made to start its workers and to draw a seed."""
+    is_stock = type(loader).state_dict.__module__.startswith("torchdata.")
+    state: dict[str, Any] = (
+        loader.state_dict() if loader_has_started(loader) or not is_stock else loader.next_iter_state or {}
+    )
+    return state
+
+
 def resume_without_drawing(loader: Any) -> None:
     """Keep a restored StatefulDataLoader's next iterator from drawing on torch's generator.
 
@@ -111,3 +120,24 @@ def numa_cpus(config: "LaunchConfig", local_rank: int) -> set[int]:
 
     assert config.numa_options is not None
     return _get_validated_logical_cpus_to_bind_to(gpu_index=local_rank, numa_options=config.numa_options)
+
+def flight_recorder_dumps() -> list[bytes]:
+    """As JSON, which needs no stack traces and so no GIL. NCCL has a recorder of its own, where it is built in."""
+    c10d = torch._C._distributed_c10d
+    dumpers = (getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
+    return [dump(True, False) for dump in dumpers if dump]
+
+
+def process_groups() -> dict[str, list[int]]:
+    """The members of each group that this rank is in, by the name that the flight recorder uses."""
+    world = dist.distributed_c10d._world
+    return {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
+
+
+def collective_timeout() -> float | None:
+    """The default process group's own, in seconds."""
+    if not dist.is_initialized():
+        return None
+    group = dist.distributed_c10d._get_default_group()
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return min((each._timeout.total_seconds() for each in options if each), default=None)

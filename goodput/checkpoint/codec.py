@@ -30,8 +30,6 @@ def tensor_mark(key: str, tensor: Tensor) -> dict[str, Any]:
     mark: dict[str, Any] = {"$": "tensor", "v": key}
     if not tensor.is_cpu:
         mark["device"] = tensor.device.type
-    if hasattr(type(tensor), "placements"):
-        mark["distributed"] = True
     return mark
 
 

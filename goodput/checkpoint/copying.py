@@ -89,7 +89,12 @@ class Copier:
                 self._gpu_later.run(sources, non_blocking=True)
                 done = torch.cuda.Event(blocking=True)
                 done.record(side)
-            return InFlight(done.synchronize, sources, lambda: done.wait(torch.cuda.current_stream(self._device)))
+
+            def arrive() -> None:
+                with torch.cuda.device(self._device):  # a new thread would make a context on GPU 0
+                    done.synchronize()
+
+            return InFlight(arrive, sources, lambda: done.wait(torch.cuda.current_stream(self._device)))
         if self._host_later:
             return InFlight(lambda: self._host_later.run(sources), sources, None)
         return None

@@ -19,7 +19,7 @@ from goodput.checkpoint.codec import Encoder, tensor_mark
 from goodput.checkpoint.entries.base import Entry
 from goodput.checkpoint.entries.modules import ModuleEntry
 from goodput.checkpoint.entries.optimizers import OptimizerEntry
-from goodput.checkpoint.manifest import Chunk, read_limited
+from goodput.checkpoint.manifest import Chunk, read_limited, tiling_problem
 from goodput.checkpoint.shelves import TORCH_DTYPES, Located
 from goodput.errors import DamagedError, StateError
 
@@ -61,6 +61,7 @@ class DcpFolder:
         except Exception as error:  # whatever a broken pickle happens to raise
             raise DamagedError(f"{folder / '.metadata'} cannot be read: {error}") from error
         self._paths: dict[str, _Path] = {fqn: tuple(nested.get(fqn) or fqn.split(".")) for fqn in self._items}
+        self._size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
         self.shared: dict[str, Located] = {}
         self._values: dict[str, Any] = {}
         for entry in entries:
@@ -135,9 +136,15 @@ class DcpFolder:
             if encoder.tensors:
                 raise StateError(f"{fqn} in {self._folder} is a pickled object with tensors inside it")
             return encoded
-        dtype = _CODES[item.properties.dtype]
-        self.shared[key] = [(fqn, Chunk(dtype, (*item.size,), (*c.offsets,), (*c.sizes,), 0)) for c in item.chunks]
-        return tensor_mark(key, torch.empty(0)) | {"distributed": len(item.chunks) > 1}
+        if (dtype := _CODES.get(item.properties.dtype)) is None:
+            raise StateError(f"{fqn} in {self._folder} is of {item.properties.dtype}, which safetensors cannot hold")
+        chunks = [Chunk(dtype, (*item.size,), (*c.offsets,), (*c.sizes,), 0) for c in item.chunks]
+        if problem := tiling_problem(chunks) if chunks else "are missing":
+            raise DamagedError(f"the chunks of {fqn} in {self._folder} {problem}")
+        if sum(chunk.nbytes for chunk in chunks) > self._size:
+            raise DamagedError(f"{fqn} claims to be larger than all of {self._folder}")
+        self.shared[key] = [(fqn, chunk) for chunk in chunks]
+        return tensor_mark(key, torch.empty(0))
 
     def _load(self, fqn: str, offsets: tuple[int, ...] | None) -> Any:
         try:
@@ -148,7 +155,7 @@ class DcpFolder:
             with path.open("rb") as file:
                 file.seek(place.offset)
                 return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
-        except (OSError, KeyError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        except Exception as error:  # whatever a broken pickle happens to raise
             reason = str(error).partition("\n")[0][:200]
             raise DamagedError(f"{fqn} in {self._folder} cannot be read safely: {reason}") from error
 

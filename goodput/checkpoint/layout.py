@@ -44,7 +44,10 @@ class Layout:
             spread = entry.spread(key, tensor)
             is_local = spread is not None and len(spread.group) < world.size
             sizes, code = tuple(held[index].shape), _dtype_code(key, held[index])
-            chunk = Chunk(code, tuple(tensor.shape), offsets_of(tensor), sizes, 0, "", is_local)
+            offsets = offsets_of(tensor)
+            if len(offsets) != tensor.ndim:  # this rank is outside the tensor's mesh
+                offsets = sizes = (0,) * tensor.ndim
+            chunk = Chunk(code, tuple(tensor.shape), offsets, sizes, 0, "", is_local)
             piece = Piece(index, None, chunk, entry.changes_only_in_step(key, tensor))
             if spread is None:
                 own[key] = piece

@@ -156,13 +156,13 @@ def global_chunks(files: Iterable[tuple[str, StoredFile]]) -> dict[str, list[tup
 def check_coverage(files: dict[str, StoredFile]) -> None:
     """Raise unless the chunks of each global tensor tile it, with no gap and no overlap."""
     for key, located in global_chunks(files.items()).items():
-        if problem := _tiling_problem([chunk for _, chunk in located]):
+        if problem := tiling_problem([chunk for _, chunk in located]):
             raise DamagedError(f"the chunks of {key} {problem}")
 
 
-def _tiling_problem(chunks: list[Chunk]) -> str | None:
+def tiling_problem(chunks: list[Chunk]) -> str | None:
     shape = chunks[0].shape
-    if len(chunks) == 1 and chunks[0].sizes == shape and not any(chunks[0].offsets):
+    if len(chunks) == 1 and chunks[0].sizes == shape and chunks[0].offsets == (0,) * len(shape):
         return None
     if any(c.shape != shape or c.dtype != chunks[0].dtype for c in chunks):
         return "disagree about its shape or dtype"

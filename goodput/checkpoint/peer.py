@@ -93,11 +93,19 @@ def _answer(request: _Request, connection: socket.socket, tiers: Collection[Path
     return None
 
 
+def line_to(address: tuple[str, int]) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+
+
 class Peer:
     """A connection to another agent. Every method raises OSError if that agent cannot deliver."""
 
-    def __init__(self, address: tuple[str, int], secret: bytes) -> None:
-        with socket.create_connection(address, _TIMEOUT) as connection:
+    def __init__(self, address: tuple[str, int], secret: bytes, line: socket.socket | None = None) -> None:
+        """Whoever gives a `line`, from `line_to`, can shut it down from another thread to end any wait."""
+        if line:
+            line.settimeout(_TIMEOUT)
+            line.connect(address)
+        with line.dup() if line else socket.create_connection(address, _TIMEOUT) as connection:
             self._stream = _stream(connection)  # which keeps the connection open
         _prove(self._stream, secret, b"client", b"server")
 

@@ -32,7 +32,10 @@ class Restoring:
         return bool(self.mismatches or self._unmapped)
 
     def decode(self, encoded: Any, like: Any = None) -> Any:
-        return self._decoder.decode(encoded, like)
+        try:
+            return self._decoder.decode(encoded, like)
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise DamagedError(f"a stored value is malformed ({error!r:.200})") from error
 
     def value(self, key: str, like: Any = None, *, any_copy: bool = False) -> Any:
         """The value at `key` for this rank. `any_copy` accepts the lowest rank's even if others differ."""

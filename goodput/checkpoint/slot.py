@@ -1,5 +1,6 @@
 """One reusable place for a rank's snapshot: files that are mapped, paged in and, for a GPU, pinned."""
 
+import contextlib
 import mmap
 import os
 import shutil
@@ -23,7 +24,7 @@ class _Region:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.mapping: mmap.mmap | None = None
-        self._pinned_at: int | None = None
+        self.pinned_at: int | None = None
 
     def resize(self, size: int, *, pin: bool) -> mmap.mmap:
         had = 0 if self.mapping is None else len(self.mapping)
@@ -41,19 +42,26 @@ class _Region:
         data = torch.frombuffer(self.mapping, dtype=torch.uint8)
         for start in range(had, size, _TOUCH_SPAN):
             data[start : start + _TOUCH_SPAN : mmap.PAGESIZE].max()
-        if pin and self._pinned_at is None:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), size, 0))
-            self._pinned_at = data.data_ptr()
+        if pin and self.pinned_at is None:
+            self._pin(data.data_ptr(), size)
         return self.mapping
 
     def close(self) -> None:
         self._unpin()
         self.mapping = None
 
+    def _pin(self, address: int, size: int) -> None:
+        if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) == 0:
+            self.pinned_at = address
+        else:
+            # CUDA keeps the error for this thread's next kernel launch, which must not be the trainer's.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+
     def _unpin(self) -> None:
-        if self._pinned_at is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
-            self._pinned_at = None
+        if self.pinned_at is not None:
+            torch.cuda.cudart().cudaHostUnregister(self.pinned_at)
+            self.pinned_at = None
 
 
 class Slot:
@@ -64,6 +72,10 @@ class Slot:
         self.targets: list[Tensor] = []  # one for each of the layout's pieces
         self._regions = _Region(folder / manifest.shard_file(rank)), _Region(folder / manifest.own_file(rank))
         self._marker = folder / manifest.values_file(rank)
+
+    @property
+    def is_pinned(self) -> bool:
+        return all(region.pinned_at is not None for region in self._regions)
 
     def reserve(self, sizes: Sequence[int], device: torch.device | None) -> list[mmap.mmap]:
         """Make both files ready to be written at these sizes, and pin them for `device`."""

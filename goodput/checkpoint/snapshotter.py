@@ -71,7 +71,7 @@ class Snapshotter:
             sources = layout.sources(capture) or []
         for index in sorted(free):  # memory before disk
             if index not in self._copiers or self._slots[index].layout is not layout:
-                first_use = index not in self._copiers
+                first_use = self._copiers.pop(index, None) is None
                 if not self._make_ready(index, layout, free, required=required):
                     continue
                 deferrable = [self._overlap and piece.deferrable for piece in layout.pieces]
@@ -170,6 +170,8 @@ class Snapshotter:
                 problem = f"{slot.folder.parent} has no room ({error.strerror})"
                 continue
             self._reserved[index] = size
+            if in_memory and self._device and not slot.is_pinned:
+                self._warn("CUDA would not pin the memory of snapshots, so they are slower; check `ulimit -l`")
             if not in_memory and layout:
                 self._warn(
                     f"snapshots do not fit in memory: {problem} for each rank. They fall back to disk in "

@@ -22,6 +22,8 @@ from goodput.checkpoint.spread import World
 from goodput.checkpoint.stored import Stored
 from goodput.errors import StateError
 
+KINDS = "goodput:kinds"
+
 
 class Capture(NamedTuple):
     """The state at one moment. The tensors are the live ones, not copies."""
@@ -49,6 +51,7 @@ class State:
         marked = [(name, v if isinstance(v, Marked) else (v, None)) for name, v in attached.items()]
         for name, (value, scope) in sorted(marked, key=lambda item: isinstance(item[1][0], Optimizer)):
             self.entries.append(self._entry(name, value, scope))
+        self._kinds = {entry.name: entry.kind for entry in self.entries}
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -57,7 +60,7 @@ class State:
     def capture(self, *, loaders: bool = True) -> Capture:
         """Without `loaders`, leaves out data loaders, which start their workers when asked for their state."""
         encoder = Encoder({}, allow_pickle=self._allow_pickle)
-        capture = Capture(encoder.tensors, {}, [])
+        capture = Capture(encoder.tensors, {KINDS: self._kinds}, [])
         for entry in (*self.entries, self.generators):
             if loaders or not isinstance(entry, LoaderEntry):
                 before = len(encoder.tensors)
@@ -68,8 +71,10 @@ class State:
     def settle_shared_keys(self, capture: Capture, exchange: str) -> None:
         """Agree with the other ranks on who stores a key that several groups of ranks have."""
         if self.world.size > 1:
-            spreads = ((key, entry.spread(key, tensor)) for entry, key, tensor in capture.items())
-            outranked = spread.outranked({key: s.group for key, s in spreads if s}, self.world, exchange)
+            spreads = {key: entry.spread(key, tensor) for entry, key, tensor in capture.items()}
+            for entry in self.entries:
+                spreads |= entry.future_spreads()
+            outranked = spread.outranked({key: s.group for key, s in spreads.items() if s}, self.world, exchange)
             for entry in self.entries:
                 entry.outranked = outranked
 

@@ -3,6 +3,7 @@
 step-<N>/                       a committed checkpoint
 .writing-<epoch>-<attempt>-<N>/ one on its way; each writer adds its files and a `part-*.json`
 .deleting-<name>/               one on its way out
+.replaced-<N>/                  one whose name a newer copy of the same step is about to take
 step-<N>.<reason>-<epoch>/      set aside as damaged or superseded; never read or deleted again
 """
 
@@ -22,6 +23,7 @@ from goodput.checkpoint.integrity import describe_ranks
 from goodput.checkpoint.manifest import (
     FORMAT,
     MANIFEST,
+    MAX_JSON_BYTES,
     Manifest,
     StoredFile,
     check_coverage,
@@ -86,14 +88,12 @@ class CheckpointDir:
         head = msgspec.structs.asdict(stamp)
         head.update(time=now, milestone=is_milestone(now, self.stamps(), run_began, keep_every))
         manifest = Manifest(format=FORMAT, files=files, **head)
-        (staging / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        if len(text := msgspec.json.encode(manifest)) > MAX_JSON_BYTES:
+            raise DamagedError(f"{MANIFEST} would be over the limit of 1 GiB, and could not be read back")
+        (staging / MANIFEST).write_bytes(text)
         _sync(staging / MANIFEST)
         _sync(staging)
-        replaced = self._make_way(stamp)
-        staging.rename(self.folder(stamp.step))
-        _sync(self.path)
-        if replaced:
-            shutil.rmtree(replaced)
+        self._publish(staging, stamp)
         return manifest
 
     def prune(self, newest: Stamp, keep: int) -> None:
@@ -104,23 +104,40 @@ class CheckpointDir:
 
     def set_aside(self, step: int, reason: str, epoch: int) -> Path:
         """Free the name `step-<N>` and keep the files."""
-        names = (self.path / f"step-{step}.{reason}-{epoch}{'+' * again}" for again in range(100))
-        return self.folder(step).rename(next(name for name in names if not name.exists()))
+        return self.folder(step).rename(self._aside(step, reason, epoch))
 
-    def _make_way(self, stamp: Stamp) -> Path | None:
-        """Move a checkpoint of the same step. Returns it if it is this attempt's own, and so expendable."""
-        if not self.folder(stamp.step).exists():
-            return None
+    def clear_leftovers(self) -> None:
+        """Undo what killed writers left. Only for a leader that has no write of its own under way."""
+        for folder in (*self.path.glob(".writing-*"), *self.path.glob(".deleting-*")):
+            shutil.rmtree(folder, ignore_errors=True)
+        for folder in self.path.glob(".replaced-*"):
+            with contextlib.suppress(ValueError):
+                step = int(folder.name.removeprefix(".replaced-"))
+                folder.rename(self._aside(step, "superseded", 0) if self.folder(step).exists() else self.folder(step))
+
+    def _publish(self, staging: Path, stamp: Stamp) -> None:
+        folder, replaced = self.folder(stamp.step), self.path / f".replaced-{stamp.step}"
         there = self.stamp(stamp.step)
         if there and there.run == stamp.run and there.epoch > stamp.epoch:
             raise DamagedError(f"a later leader has already written step {stamp.step}")
-        aside = self.set_aside(stamp.step, "superseded", stamp.epoch)
-        return aside if there and (there.run, there.attempt) == (stamp.run, stamp.attempt) else None
+        # A folder cannot be renamed over another. After a kill between the two renames, the old one goes back.
+        if folder.exists():
+            folder.rename(replaced)
+        try:
+            staging.rename(folder)
+        except OSError:
+            if replaced.exists():
+                replaced.rename(folder)
+            raise
+        _sync(self.path)
+        if there and (there.run, there.attempt) == (stamp.run, stamp.attempt):
+            shutil.rmtree(replaced.rename(self.path / f".deleting-{stamp.epoch}-{stamp.step}"))
+        elif replaced.exists():
+            replaced.rename(self._aside(stamp.step, "superseded", stamp.epoch))
 
-    def clear_leftovers(self) -> None:
-        """Delete what killed writers left. Only for a leader that has no write of its own under way."""
-        for folder in (*self.path.glob(".writing-*"), *self.path.glob(".deleting-*")):
-            shutil.rmtree(folder, ignore_errors=True)
+    def _aside(self, step: int, reason: str, epoch: int) -> Path:
+        names = (self.path / f"step-{step}.{reason}-{epoch}{'+' * again}" for again in range(100))
+        return next(name for name in names if not name.exists())
 
 
 def _sync(path: Path) -> None:

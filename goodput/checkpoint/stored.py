@@ -1,5 +1,6 @@
 """Read stored state as one rank of a job that may have another size and another sharding."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from goodput.checkpoint.codec import tensor_marks
 from goodput.checkpoint.manifest import Chunk
 from goodput.checkpoint.shelves import TORCH_DTYPES, Located, Shelf
 from goodput.checkpoint.spread import World, is_dtensor, local, offsets_of
-from goodput.errors import DamagedError
+from goodput.errors import StateError
 
 
 class Stored:
@@ -73,6 +74,9 @@ class Stored:
             return everywhere | set.intersection(*(set(self.shelf.own(rank)) for rank in self._ranks))
         return everywhere | self._own.keys()
 
+    def is_own(self, key: str) -> bool:
+        return key in self._own
+
     def find(self, key: str) -> Located | None:
         if chunk := self._own.get(key):
             return [(self._own_file, chunk)]
@@ -99,14 +103,14 @@ class Stored:
         if len(located) == 1 and chunk.sizes == chunk.shape and not is_dtensor(into):
             into.copy_(self.shelf.view(name, chunk))
             return True
-        return self._fill(located, local(into), offsets_of(into))
+        return not local(into).numel() or self._fill(located, local(into), offsets_of(into))
 
     def load(self, located: Located, device: torch.device | str = "cpu") -> Tensor:
         """The whole tensor, in memory of its own."""
         chunk = located[0][1]
+        require_whole(located)  # before a stored shape decides how much is allocated
         tensor = torch.empty(chunk.shape, dtype=TORCH_DTYPES[chunk.dtype], device=device)
-        if not self.read(located, tensor):
-            raise DamagedError(f"{located[0][0]} holds only a part of a tensor that is needed whole")
+        self.read(located, tensor)
         return tensor
 
     def _copies(self, key: str) -> Located:
@@ -120,6 +124,11 @@ class Stored:
             box.copy_(_box(self.shelf.view(name, chunk), source_at, sizes))
             filled += box.numel()
         return filled == target.numel()
+
+
+def require_whole(located: Located) -> None:
+    if sum(math.prod(chunk.sizes) for _, chunk in located) != math.prod(located[0][1].shape):
+        raise StateError(f"{located[0][0]} holds only one rank's shard of a tensor that is needed whole")
 
 
 _Box = tuple[int, ...]

@@ -6,6 +6,7 @@ the header is built here. Its metadata carries each chunk's offsets in the form 
 """
 
 import io
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -87,11 +88,22 @@ def _parse(header: bytes, size: int, name: str) -> dict[str, Chunk]:
             chunks[key], end = chunk, end + chunk.nbytes
             if entry.data_offsets != (chunk.start - base, end - base):
                 raise ValueError(f"{key} is not where the chunks before it end")
+            if not _lies_within(chunk):
+                raise ValueError(f"{key} lies outside the tensor that it is part of")
     except (KeyError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DamagedError(f"{name} has a damaged header ({str(error)[:200]})") from error
     if end != size:
         raise DamagedError(f"{name} has {size} bytes where its header describes {end}")
     return chunks
+
+
+def _lies_within(chunk: Chunk) -> bool:
+    if chunk.sizes == chunk.shape and 0 not in chunk.shape:
+        return chunk.offsets == (0,) * len(chunk.shape)
+    # torch cannot make even an empty tensor whose strides overflow.
+    return math.prod(size or 1 for size in chunk.shape) < 2**60 and all(
+        offset + size <= whole for offset, size, whole in zip(chunk.offsets, chunk.sizes, chunk.shape, strict=True)
+    )
 
 
 def _hash(file: io.BufferedReader, size: int, buffer: memoryview, on_bytes: Callable[[int], object] | None) -> str:

@@ -1,7 +1,7 @@
 """What every kind of attached value provides."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +21,9 @@ class Marked(NamedTuple):
 
 class Entry(ABC):
     """One name of the dict given to `attach`. Every key that it stores starts with that name."""
+
+    kind: ClassVar[str] = "value"
+    """Stored, so that an export can put the entry together without the script."""
 
     def __init__(self, name: str, world: World, scope: Scope | None) -> None:
         self.name = name
@@ -42,6 +45,10 @@ class Entry(ABC):
         if is_dtensor(tensor):
             return spread_of(tensor)
         return self.world.everyone if self.scope == "replicated" else self.plain_spread(key, tensor)
+
+    def future_spreads(self) -> dict[str, Spread | None]:
+        """Who will hold the tensors that the entry has yet to make, by the stem of their keys."""
+        return {}
 
     def plain_spread(self, key: str, tensor: Tensor) -> Spread | None:
         """`spread`, for an ordinary tensor that the script has said nothing about."""

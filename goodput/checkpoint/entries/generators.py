@@ -32,11 +32,13 @@ def _pack(state: torch.Tensor) -> bytes:
     return bytes(buffer)  # JSON carries it as base64
 
 
-def _unpack(text: str) -> torch.Tensor:
+def unpack_state(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8).clone()
 
 
 class GeneratorEntry(ValueEntry):
+    kind = "generator"
+
     def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
         values[self.name] = _pack(self.value.get_state())
 
@@ -47,7 +49,7 @@ class GeneratorEntry(ValueEntry):
         elif stored.resized and self.scope != "replicated":
             self.value.manual_seed(_new_seed(restoring, self.name))
         else:
-            self.value.set_state(_unpack(stored.value(self.name)))
+            self.value.set_state(unpack_state(stored.value(self.name)))
 
 
 class ProcessGenerators(Entry):
@@ -86,7 +88,7 @@ class ProcessGenerators(Entry):
                 case "goodput.torch", int(seed):
                     torch.default_generator.manual_seed(seed)
                 case "goodput.torch", text:
-                    torch.set_rng_state(_unpack(text))
+                    torch.set_rng_state(unpack_state(text))
                 case "goodput.numpy", int(seed):
                     importlib.import_module("numpy.random").seed(seed)
                 case "goodput.numpy", saved:
@@ -94,7 +96,7 @@ class ProcessGenerators(Entry):
                 case "goodput.cuda", int(seed):
                     torch.cuda.manual_seed(seed)
                 case "goodput.cuda", text:
-                    torch.cuda.set_rng_state(_unpack(text))
+                    torch.cuda.set_rng_state(unpack_state(text))
 
 
 def _numpy_state(state: Any) -> Any:

@@ -19,6 +19,8 @@ from goodput.errors import StateError
 
 
 class ModuleEntry(Entry):
+    kind = "module"
+
     def __init__(self, name: str, world: World, scope: Scope | None, module: nn.Module) -> None:
         super().__init__(name, world, scope)
         self._modules = list(module.modules())
@@ -42,7 +44,10 @@ class ModuleEntry(Entry):
         self._is_global = bool(self._synchronised) or any(map(is_dtensor, tensors.values()))
         # If a later script attaches a module that looks the same, whatever else is stored grew during the run.
         outline = sorted(f"{key}{tuple(tensor.shape)}{tensor.dtype}" for key, tensor in tensors.items())
-        self._about = {"attached": hashlib.sha256("".join(outline).encode()).hexdigest()[:16]}
+        self._about: dict[str, Any] = {
+            "attached": hashlib.sha256("".join(outline).encode()).hexdigest()[:16],
+            "buffers": [key for key, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)],
+        }
         if describe := getattr(getattr(module, "config", None), "to_json_string", None):
             self._about |= {"config": describe(), "class": type(module).__name__}  # for a Hugging Face export
 
@@ -72,9 +77,10 @@ class ModuleEntry(Entry):
     def restore(self, restoring: Restoring) -> None:
         stored, prefix = restoring.stored, f"{self.name}."
         about = stored.value(self.name)
-        if isinstance(about, dict) and about.get("attached") == self._about["attached"]:
-            self._regrow(restoring)
-        raw_state = self.module.state_dict(prefix=prefix, keep_vars=True)
+        raw_state = self._raw_state()
+        as_attached = isinstance(about, dict) and about.get("attached") == self._about["attached"]
+        if as_attached and self._regrow(restoring, raw_state):
+            raw_state = self._raw_state()
         live = set()
         for raw, value in raw_state.items():
             live.add(key := self._key(raw))
@@ -94,13 +100,14 @@ class ModuleEntry(Entry):
             if key.startswith(prefix) and "._extra_state" not in key
         ]
         if not restoring.failed and not all(map(torch_private.module_loads_plainly, self.module.modules())):
-            state = self.module.state_dict(keep_vars=True)  # for its metadata
+            state = self.module.state_dict()  # for its metadata
             state.update({raw.removeprefix(prefix): value for raw, value in raw_state.items()})
             self.module.load_state_dict(state)
 
-    def _regrow(self, restoring: Restoring) -> None:
-        """Give the module the buffers and shapes that it had come to have when the state was saved."""
-        stored, prefix, state = restoring.stored, f"{self.name}.", self._state()
+    def _regrow(self, restoring: Restoring, raw_state: dict[str, Any]) -> bool:
+        """Give the module the buffers and shapes that it had come to have when saved. False if it had them."""
+        stored, prefix, grown = restoring.stored, f"{self.name}.", False
+        state = self._unwrapped(raw_state)
         for key in stored.expected_keys() | state.keys():
             live, located = state.get(key), stored.find(key)
             if not key.startswith(prefix) or not located or (live is not None and fits(located, live)):
@@ -109,6 +116,8 @@ class ModuleEntry(Entry):
                 self._add_buffer(key.removeprefix(prefix), located)
             elif not is_dtensor(live):
                 live.data = _empty(located, live.device)
+            grown = True
+        return grown
 
     def _add_buffer(self, path: str, located: Located) -> None:
         *parents, leaf = path.split(".")
@@ -120,8 +129,16 @@ class ModuleEntry(Entry):
             owner.register_buffer(leaf, _empty(located, device))
 
     def _state(self) -> dict[str, Any]:
+        return self._unwrapped(self._raw_state())
+
+    def _raw_state(self) -> dict[str, Any]:
+        prefix = f"{self.name}."
+        if type(self.module).state_dict is not nn.Module.state_dict:  # an override may take no arguments
+            return {prefix + key: value for key, value in self.module.state_dict().items()}
         # keep_vars saves a detach for each tensor, which is most of what state_dict costs.
-        state: dict[str, Any] = self.module.state_dict(destination={}, prefix=f"{self.name}.", keep_vars=True)
+        return self.module.state_dict(destination={}, prefix=prefix, keep_vars=True)
+
+    def _unwrapped(self, state: dict[str, Any]) -> dict[str, Any]:
         return {self._key(raw): value for raw, value in state.items()} if self._has_wrappers else state
 
     def _key(self, raw: str) -> str:

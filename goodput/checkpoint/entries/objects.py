@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from goodput import torch_private
-from goodput.checkpoint.codec import Encoder, tensor_marks
+from goodput.checkpoint.codec import Encoder
 from goodput.checkpoint.entries.base import Entry, Scope
 from goodput.checkpoint.restoring import Restoring, mismatch
-from goodput.checkpoint.spread import World
+from goodput.checkpoint.spread import World, is_dtensor
 from goodput.errors import StateError
 
 
@@ -66,14 +66,16 @@ class StatefulEntry(ValueEntry):
 
     def restore(self, restoring: Restoring) -> None:
         # Only the live state can say how a DTensor is sharded now.
-        sharded = any(mark.get("distributed") for mark in tensor_marks(restoring.stored.value(self.name)))
-        restored = self._stored(restoring, self.value.state_dict() if sharded else None)
+        live, encoder = self.value.state_dict(), Encoder({}, allow_pickle=True)
+        encoder.encode(live, self.name)
+        sharded = any(map(is_dtensor, encoder.tensors.values()))
+        restored = self._stored(restoring, live if sharded else None)
         if not restoring.failed:
             # Decoding refills dicts in place, and an object may clear its own before it reads the argument.
             self.value.load_state_dict(dict(restored) if sharded else restored)
 
 
-class LoaderEntry(StatefulEntry):
+class LoaderEntry(ValueEntry):
     """torchdata's StatefulDataLoader."""
 
     def __init__(self, name: str, world: World, scope: Scope | None, value: Any) -> None:
@@ -84,6 +86,11 @@ class LoaderEntry(StatefulEntry):
                 "call goodput.attach before iter(loader)"
             )
 
+    def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
+        values[self.name] = encoder.encode(torch_private.loader_state(self.value), self.name)
+
     def restore(self, restoring: Restoring) -> None:
-        super().restore(restoring)
-        torch_private.resume_without_drawing(self.value)
+        restored = self._stored(restoring, None)
+        if restored and not restoring.failed:
+            self.value.load_state_dict(restored)
+            torch_private.resume_without_drawing(self.value)

@@ -25,6 +25,8 @@ class Owned(NamedTuple):
 
 
 class OptimizerEntry(Entry):
+    kind = "optimizer"
+
     def __init__(
         self,
         name: str,
@@ -45,7 +47,7 @@ class OptimizerEntry(Entry):
         self._name_parameters()
 
     def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
-        if sum(len(group["params"]) for group in self.optimizer.param_groups) != self._count:
+        if [id(p) for group in self.optimizer.param_groups for p in group["params"]] != list(self._names):
             self._name_parameters()
         packed = self._inner.state_dict()
         names = self._names_by_index(packed)
@@ -66,7 +68,10 @@ class OptimizerEntry(Entry):
         values[f"{self.name}:parameters"] = self._group_names
 
     def spread(self, key: str, tensor: Tensor) -> Spread | None:
-        parameter = self._by_name.get(key.removeprefix(f"{self.name}.state.").rpartition(".")[0])
+        stem = key.rpartition(".")[0]
+        if stem in self.outranked:
+            return None
+        parameter = self._by_name.get(stem.removeprefix(f"{self.name}.state."))
         owned = self._owned.get(id(parameter))
         if self.scope or parameter is None:
             return super().spread(key, tensor)
@@ -81,6 +86,10 @@ class OptimizerEntry(Entry):
         if is_dtensor(parameter):  # a step counter is the same on every shard; anything larger may not be
             return Spread(spread.group, spread.group) if tensor.numel() == 1 else None
         return spread
+
+    def future_spreads(self) -> dict[str, Spread | None]:
+        owners = ((name, self._owned.get(id(parameter))) for name, parameter in self._by_name.items())
+        return {f"{self.name}.state.{name}": o.entry.spread(o.key, o.parameter) for name, o in owners if o}
 
     def changes_only_in_step(self, key: str, tensor: Tensor) -> bool:
         return key.startswith(f"{self.name}.state.")
@@ -108,7 +117,8 @@ class OptimizerEntry(Entry):
         for key in sorted(stored.tensor_keys()):
             if key.startswith(prefix):
                 stem, _, field = key.rpartition(".")
-                fields[stem].append(field)
+                if stored.resized or stem not in self.outranked or stored.is_own(key):
+                    fields[stem].append(field)
         plain = stored.value_keys()
         states = {}
         for group in self._inner.param_groups:
@@ -146,9 +156,9 @@ class OptimizerEntry(Entry):
         """Repeat the `add_param_group` calls that the script made after it attached."""
         if count > len(self.optimizer.param_groups):
             by_key = {owned.key: owned.parameter for owned in self._owned.values()}
-            for keys in (restoring.stored.get(f"{self.name}:parameters") or [])[len(self._group_names) :]:
-                if all(key in by_key for key in keys):
-                    self.optimizer.add_param_group({"params": [by_key[key] for key in keys]})
+            for group in (restoring.stored.get(f"{self.name}:parameters") or [])[len(self._group_names) :]:
+                if all(key in by_key for key in group.values()):
+                    self.optimizer.add_param_group({"params": [by_key[key] for key in group.values()]})
             self._name_parameters()
 
     def _name_parameters(self) -> None:
@@ -163,8 +173,7 @@ class OptimizerEntry(Entry):
         if len(set(self._names.values())) < len(keys):
             self._names = keys
         self._by_name = {self._names[id(parameter)]: parameter for parameter in parameters}
-        self._group_names = [[keys[id(parameter)] for parameter in group] for group in groups]
-        self._count = len(parameters)
+        self._group_names = [{self._names[id(p)]: keys[id(p)] for p in group} for group in groups]
 
     def stored_names(self) -> list[str]:
         """The parameters' names, in the order in which `state_dict` numbers them."""

@@ -1,6 +1,7 @@
 """`goodput.attach`: restore a script's state, and hand it the `Run` that keeps it safe."""
 
 import atexit
+import contextlib
 import itertools
 import os
 import signal
@@ -37,6 +38,7 @@ __all__ = ["Run", "attach", "per_rank", "replicated"]
 
 _calls = itertools.count()
 _unsaved_runs = itertools.count()
+_closing = contextlib.ExitStack()  # what the latest call has opened
 
 
 def replicated(value: Any) -> Marked:
@@ -89,7 +91,10 @@ def attach(
         if chosen.run_dir is None:
             Layout(capture, world)  # state that could never be saved is refused here too
             return _unsaved_run(world)
+        _closing.close()  # a notebook, or a test, that attaches again
         link, overlap = Standalone(chosen, world, exchange), False
+        _closing.callback(link.close)
+    atexit.register(_closing.close)
 
     attached.settle_shared_keys(capture, f"{exchange}/keys")
     step = _restore(attached, link, on_resize, began)
@@ -97,7 +102,7 @@ def attach(
     readings = Readings(meter)
     saving = Saving(attached, link, meter, readings, overlap=overlap)
     saving.prepare(capture if step is None else attached.capture(loaders=False))
-    atexit.register(saving.close)
+    _closing.callback(saving.close)
     meter.begin(step or 0)
     return Run(link.page, meter, readings, saving, attempt=link.spec.attempt, restored=step is not None)
 
@@ -113,18 +118,18 @@ def _unsaved_run(world: World) -> Run:
 
 def _restore(state: State, link: Link, on_resize: OnResize | None, began: float) -> int | None:
     """The step that was restored, if any."""
-    source = link.spec.source
+    source, (done, _) = link.spec.source, link.page.totals()
     if source is None:
         if link.spec.had_steps:
             link.send(Warned("this run has done steps, but saved none of them; starting again from step 0"))
-        link.send(Began(0, "none", monotonic()))
+        link.send(Began(0, "none", monotonic(), done=done))
         return None
     shelf = _open(source, link.spec, state)
     name = source.folder if isinstance(source, FromStorage) else f"the snapshot of step {shelf.step}"
     for absent in state.restore(shelf, name, on_resize):
         link.send(Warned(f"{name} has nothing for {absent!r}, which stays as the script made it"))
-    now = monotonic()
-    link.send(Began(shelf.step, "storage" if isinstance(source, FromStorage) else "memory", now, now - began))
+    now, stored = monotonic(), isinstance(source, FromStorage)
+    link.send(Began(shelf.step, "storage" if stored else "memory", now, now - began, done=done))
     return shelf.step
 
 

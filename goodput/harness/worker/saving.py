@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from time import monotonic
 
-from goodput import torch_private_c10d
+from goodput import torch_private
 from goodput.checkpoint.memory import Held, Version
 from goodput.checkpoint.snapshotter import Snapshotter
 from goodput.checkpoint.state import Capture, State
@@ -90,7 +90,7 @@ class Saving:
         if phase in self._checked or self._world_size == 1:
             return
         self._checked.add(phase)
-        if (limit := torch_private_c10d.collective_timeout()) and seconds > limit:
+        if (limit := torch_private.collective_timeout()) and seconds > limit:
             self._link.send(
                 Warned(
                     f"the phase {phase!r} may take {seconds:g} s, but ranks that wait for it give up after the process "

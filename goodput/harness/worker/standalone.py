@@ -2,10 +2,10 @@
 
 Rank 0 keeps the ledger and decides; the others learn its decisions from the process group's store, at
 snapshots. Each rank writes its own files from a thread, and rank 0 commits when all are there. Snapshots do
-not outlive the process, so a crash goes back to the newest checkpoint.
+not outlive the process, so a kill goes back to the newest checkpoint. A rank that leaves its loop early asks the
+others, through the store, to write the same step: they may be stuck in a collective that waits for it.
 """
 
-import atexit
 import contextlib
 import itertools
 import os
@@ -17,7 +17,7 @@ import time
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import msgspec
 import torch.distributed as dist
@@ -25,17 +25,13 @@ import torch.distributed as dist
 from goodput import torch_private
 from goodput.background import in_background
 from goodput.checkpoint.cadence import Cadence
-from goodput.checkpoint.choosing import Choice
-from goodput.checkpoint.integrity import verify_checkpoint
-from goodput.checkpoint.manifest import is_dcp_folder
 from goodput.checkpoint.memory import SLOTS, Held, MemoryTier, Room
 from goodput.checkpoint.retention import Stamp
 from goodput.checkpoint.spread import World
 from goodput.checkpoint.storage import CheckpointDir, write_part
 from goodput.console import say
 from goodput.errors import DamagedError, GoodputError
-from goodput.harness.recorder import Recorder
-from goodput.harness.timeline import Timeline
+from goodput.harness.worker.bookkeeper import Bookkeeper
 from goodput.harness.worker.page import Page
 from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Taken, Warned, WorkerSpec
 from goodput.ledger import events
@@ -47,6 +43,8 @@ T = TypeVar("T")
 # How long rank 0 waits for the other ranks' files: in the ordinary way, and when they may have died.
 _PATIENCE = 1800.0
 _PATIENCE_AT_EXIT = 10.0
+_WATCH_EVERY = 0.5
+_LEAVING = "leaving"
 
 
 class _Opening(msgspec.Struct):
@@ -58,75 +56,15 @@ class _Opening(msgspec.Struct):
     error: str | None = None
 
 
-class _Bookkeeper:
-    """Rank 0's part: the lock on the run, the ledger, and the commits."""
-
-    def __init__(self, settings: Settings, run_dir: RunDir, checkpoints: CheckpointDir, world: World) -> None:
-        self._settings, self._checkpoints, self._world = settings, checkpoints, world
-        began, node, self.run_id = time.monotonic(), socket.gethostname(), run_dir.create()
-        self._leadership = run_dir.lead_alone(node)
-        self.recorder = recorder = Recorder(run_dir, self._leadership.epoch)
-        self.attempt = recorder.books.attempts
-        recorder.launch(began, node, sys.argv, settings.resume_from, takeover=False)
-        recorder.record(
-            events.AttemptStarted(time=recorder.time(), attempt=self.attempt, nodes=[node], world_size=world.size)
-        )
-        self.timeline = Timeline(recorder, 1, began)
-        self.lock = threading.Lock()
-
-    def choose(self) -> Path | None:
-        self._checkpoints.clear_leftovers()
-        choice = Choice(self._checkpoints, self.run_id, self.recorder.epoch, self.recorder.books.resumed_from)
-        for folder in choice.candidates():
-            try:
-                step = None if is_dcp_folder(folder) else verify_checkpoint(folder).step
-            except DamagedError as error:
-                say(choice.reject(folder, str(error)))
-                continue
-            for note in choice.accept(step):
-                say(note)
-            return folder
-        choice.refuse_fresh_start()
-        return None
-
-    def commit(self, stamp: Stamp, began: float, patience: float, *, prune: bool) -> None:
-        staging = self._checkpoints.staging(stamp)
-        deadline = time.monotonic() + patience
-        while len(list(staging.glob("part-*.json"))) < self._world.size and time.monotonic() < deadline:
-            if any(staging.glob("failed-*")):
-                break
-            time.sleep(0.01)
-        manifest = self._checkpoints.commit(stamp, self.recorder.books.began, self._settings.keep_every)
-        now = self.recorder.time()
-        seconds = time.monotonic() - began
-        self.recorder.record(events.Checkpointed(time=now, step=stamp.step, seconds=seconds, size=manifest.size))
-        if prune:
-            self._checkpoints.prune(stamp, self._settings.keep)
-
-    def end(self, page: Page, status: events.Status) -> None:
-        with self.lock:
-            self.timeline.add(0, page.read_rows())
-            self.timeline.close()
-            self.recorder.record(events.Ended(time=self.recorder.time(), status=status))
-
-    def close(self) -> None:
-        self.recorder.close()
-        self._leadership.give_up()
-
-
 class Standalone:
-    _current: ClassVar["Standalone | None"] = None
-
     def __init__(self, settings: Settings, world: World, exchange: str) -> None:
         assert settings.run_dir is not None
-        if Standalone._current:  # a notebook, or a test, that attaches again
-            Standalone._current.close()
         run_dir = RunDir(settings.run_dir)
         self._checkpoints = CheckpointDir(settings.checkpoint_dir or run_dir.checkpoints)
         self._settings, self._world = settings, world
         self._store = dist.PrefixStore(exchange, _job_store(world)) if world.size > 1 else None
         self._turns = itertools.count()
-        self._bookkeeper: _Bookkeeper | None = None
+        self._bookkeeper: Bookkeeper | None = None
         self._opening = opening = self._open(run_dir)
 
         # Under no run's id, so that if this process is killed, the next start of any job clears it.
@@ -147,25 +85,24 @@ class Standalone:
         )
         self._cadence = Cadence(settings.snapshot_every, settings.checkpoint_every)
         self.page.fields.snapshot_every = self._cadence.every
-        self._newest: Held | None = None
+        self._kept: list[Held] = []  # oldest first; no snapshot is taken over these
+        self._lock = threading.RLock()
         self._written: Held | None = None
         self._writing: Future[bool] | None = None
         self._written_at = time.monotonic()
         self._restored_step: int | None = None
+        self._left_at: int | None = None
         self._diverged = False
         self._said: set[str] = set()
         self._pid, self._closed = os.getpid(), threading.Event()
-        if self._bookkeeper:
-            in_background(self._keep_ledger)
-        Standalone._current = self
-        atexit.register(self.close)
+        self._watching = in_background(self._watch)
 
     def send(self, note: Note) -> None:
         match note:
             case Taken():
                 self._taken(note)
-            case Left():
-                self._write_newest(_PATIENCE_AT_EXIT)
+            case Left() if os.getpid() == self._pid:
+                self._leave()
             case Began():
                 self._restored_step = note.step if note.source == "storage" else None
                 if self._bookkeeper:
@@ -179,8 +116,10 @@ class Standalone:
     def close(self) -> None:
         if self._closed.is_set() or os.getpid() != self._pid:
             return
+        self._leave()
         self._closed.set()
-        self._write_newest(_PATIENCE_AT_EXIT)
+        wait([self._watching])
+        self._wait_for_write()
         self._tier.remove()
         if self._bookkeeper:
             self._bookkeeper.end(self.page, "failed" if hasattr(sys, "last_value") else "succeeded")
@@ -190,7 +129,7 @@ class Standalone:
         opening = _Opening()
         if self._world.rank == 0:
             try:
-                self._bookkeeper = keeper = _Bookkeeper(self._settings, run_dir, self._checkpoints, self._world)
+                self._bookkeeper = keeper = Bookkeeper(self._settings, run_dir, self._checkpoints, self._world)
                 source, books = keeper.choose(), keeper.recorder.books
                 opening = _Opening(
                     keeper.run_id,
@@ -210,37 +149,54 @@ class Standalone:
         return opening
 
     def _taken(self, note: Taken) -> None:
-        self._newest, self._diverged = note.held, note.diverged
+        with self._lock:
+            self._kept, self._diverged = [*self._kept[-1:], note.held], note.diverged
         if note.last:
-            self._write_newest(_PATIENCE)
-            if not self._from_rank_0(self._writing is None or self._writing.result()):
+            self._start_writing(note.held, _PATIENCE)
+            if not self._from_rank_0(self._wait_for_write()):
                 raise GoodputError(f"the final checkpoint could not be written to {self._checkpoints.path}")
+            self._left_at = note.held.version.step
             self.page.fields.dismissals += 1
             if self._bookkeeper:
                 self._bookkeeper.end(self.page, "succeeded")
         else:
             self._cadence.observe(note.cost, note.step_seconds)
-            idle = self._writing is None or self._writing.done()  # rank 0's ends only after everyone's
-            due = idle and time.monotonic() - self._written_at >= self._settings.checkpoint_every
+            # Rank 0's write ends only after everyone's.
+            due = self._is_idle() and time.monotonic() - self._written_at >= self._settings.checkpoint_every
             self.page.fields.snapshot_every, write = self._from_rank_0([self._cadence.every, int(due)])
             if write:
-                self._start_writing(_PATIENCE)
-        busy = self._writing is not None and not self._writing.done()
-        needed = {held.slot for held in (self._newest, self._written if busy else None) if held}
-        for slot in range(SLOTS):
-            self.page.fields.busy[slot] = slot in needed
+                self._start_writing(note.held, _PATIENCE)
+        with self._lock:
+            if self._written and self._written != note.held and not self._is_idle():
+                self._kept = [self._written, note.held]
+            for slot in range(SLOTS):
+                self.page.fields.busy[slot] = any(held.slot == slot for held in self._kept)
 
-    def _write_newest(self, patience: float) -> None:
-        if self._newest not in (None, self._written):
-            self._start_writing(patience)
-        wait([self._writing] if self._writing else [])
+    def _leave(self) -> None:
+        """Make the newest snapshot durable, and stay until it is: once a rank exits, torchrun ends them all."""
+        if self._kept and (step := self._kept[-1].version.step) not in (self._restored_step, self._left_at):
+            self._left_at = step
+            if self._store:
+                with contextlib.suppress(RuntimeError):  # its host may have exited
+                    self._store.set(_LEAVING, str(step))
+            self._start_writing(self._kept[-1], _PATIENCE_AT_EXIT)
+            deadline = time.monotonic() + _PATIENCE_AT_EXIT if self._wait_for_write() else 0.0
+            while time.monotonic() < deadline and not self._checkpoints.folder(step).exists():
+                time.sleep(0.01)
 
-    def _start_writing(self, patience: float) -> None:
-        wait([self._writing] if self._writing else [])
-        held = self._written = self._newest
-        self._written_at = time.monotonic()
-        if held and held.version.step != self._restored_step:
-            self._writing = in_background(lambda: self._write(held, patience))
+    def _is_idle(self) -> bool:
+        return self._writing is None or self._writing.done()
+
+    def _wait_for_write(self) -> bool:
+        return self._writing is None or self._writing.result()
+
+    def _start_writing(self, held: Held, patience: float) -> None:
+        with self._lock:
+            if self._written is None or self._written.version < held.version:
+                self._wait_for_write()
+                self._written, self._written_at = held, time.monotonic()
+                if held.version.step != self._restored_step:
+                    self._writing = in_background(lambda: self._write(held, patience))
 
     def _write(self, held: Held, patience: float) -> bool:
         opening, began = self._opening, time.monotonic()
@@ -269,12 +225,20 @@ class Standalone:
             return False
         return True
 
-    def _keep_ledger(self) -> None:
-        assert self._bookkeeper is not None
-        while not self._closed.wait(1.0):
-            with self._bookkeeper.lock:
-                self._bookkeeper.timeline.add(0, self.page.read_rows())
-                self._bookkeeper.timeline.advance(time.monotonic())
+    def _watch(self) -> None:
+        """Keep the ledger up to date, and write the step at which another rank has left."""
+        while not self._closed.wait(_WATCH_EVERY):
+            if self._bookkeeper:
+                with self._bookkeeper.lock:
+                    self._bookkeeper.timeline.add(0, self.page.read_rows())
+                    self._bookkeeper.timeline.advance(time.monotonic())
+            with contextlib.suppress(RuntimeError):  # the store's host may have exited
+                if self._store and self._is_idle() and self._store.check([_LEAVING]):
+                    step = int(self._store.get(_LEAVING))
+                    with self._lock:
+                        for held in self._kept:
+                            if held.version.step == step:
+                                self._start_writing(held, _PATIENCE_AT_EXIT)
 
     def _from_rank_0(self, value: T) -> T:
         """Rank 0's `value`. The last rank to read it deletes it, so nothing piles up in the store."""

@@ -44,7 +44,7 @@ def _answer(folder: Path, page: Page, questions: int) -> None:
 
 
 def _testify(question: Question) -> Testimony:
-    from goodput import torch_private_c10d as private
+    from goodput import torch_private as private
 
     cuda = sys.modules["torch"].cuda
     # Asked only once the deadline is near, because a query from another thread spoils a CUDA graph's capture.
