@@ -13,6 +13,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import shutil
 import struct
 import uuid
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ import msgspec
 from goodput.console import say
 from goodput.errors import UsageError
 from goodput.ledger.books import Books
-from goodput.ledger.files import read_events
+from goodput.ledger.files import ledger_file, read_events
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -148,6 +149,12 @@ class RunDir:
             f"the run directory {self.path} is in use by a live run (pid {holder.pid} on {holder.node}); "
             "stop that run, or choose another --run-dir"
         )
+
+    def seal_ledger(self, epoch: int) -> None:
+        """Put a copy in place of an epoch's ledger, so that a paused leader who wakes appends to a nameless file."""
+        path = ledger_file(self.ledger, epoch)
+        with contextlib.suppress(OSError):
+            Path(shutil.copyfile(path, path.with_suffix(".sealed"))).replace(path)
 
     def read_books(self) -> Books:
         books = Books()

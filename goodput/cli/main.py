@@ -16,6 +16,9 @@ from goodput.errors import GoodputError
 COMMANDS = {
     "run": "launch a job, in place of torchrun",
     "demo": "train a small model, break it, recover, and print the report",
+    "submit": "write a Slurm batch script for a job and its spares, and submit it",
+    "status": "show a run's step, goodput, nodes and last incidents",
+    "drain": "move a node's work to a spare at the next step",
     "report": "show where a run's time went, and its incidents",
     "diagnose": "name the cause and the culprit from any job's logs or dumps",
     "checkpoint": "list, verify or export stored checkpoints",

@@ -3,14 +3,13 @@
 import argparse
 import contextlib
 import copy
-import difflib
 import logging
 import os
 import shutil
 import signal
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -23,6 +22,7 @@ from torch.distributed.launcher.api import LaunchConfig
 from goodput import settings as our
 from goodput.checkpoint.choosing import resolve_checkpoint
 from goodput.errors import UsageError
+from goodput.harness.flags import flags_from_file, split
 from goodput.harness.network import is_loopback
 from goodput.harness.worker.protocol import Program
 from goodput.scheduler import slurm
@@ -72,6 +72,11 @@ class Job:
         return self.option(600, "join_timeout", "timeout")
 
     @property
+    def rejoin_timeout(self) -> float:
+        """How long a job that is short of a node waits. Slurm adds none to an allocation: only a lost one can come."""
+        return self.option(60 if self.endpoint is None else 600, "join_timeout", "timeout")
+
+    @property
     def shutdown_timeout(self) -> float:
         return float(getattr(self.config, "shutdown_timeout", None) or 30)
 
@@ -90,14 +95,14 @@ def parse(argv: list[str]) -> Job:
         parser = torchrun.get_args_parser()
     parser.error = _fail  # type: ignore[method-assign]
     theirs = {flag: action for action in parser._actions for flag in action.option_strings}
-    flags, given, rest = _split(argv, theirs)
+    flags, given, rest = split(argv, theirs)
     sources = [given, our.from_environment(os.environ)]
     if "PET_MAX_RESTARTS" in os.environ:
         sources.append({"max_restarts": our.Given(os.environ["PET_MAX_RESTARTS"], "PET_MAX_RESTARTS")})
     if config_file := (given["config"].text if "config" in given else os.environ.get("GOODPUT_CONFIG")):
         by_name = {action.dest: action for action in theirs.values() if action.dest != "help"}
         sources.append(in_file := our.from_file(Path(config_file), [*our.FIELDS, *by_name]))
-        flags = [*_flags_from_file(in_file, by_name), *flags]
+        flags = [*flags_from_file(in_file, by_name), *flags]
     settings = our.resolve(*sources)
     if not rest:
         raise UsageError("no script was given; the usage is: goodput run [flags] SCRIPT [args]")
@@ -106,59 +111,6 @@ def parse(argv: list[str]) -> Job:
     args.training_script_args = rest[2:] if rest[1:2] == ["--"] else rest[1:]  # as argparse does for torchrun
     args.max_restarts = settings.max_restarts or 0
     return _interpret(args, settings, {theirs[flag.partition("=")[0]].dest for flag in flags})
-
-
-def _split(argv: list[str], theirs: Mapping[str, argparse.Action]) -> tuple[list[str], dict[str, our.Given], list[str]]:
-    """torchrun's flags, ours, and the script with its arguments.
-
-    argparse matches the script's arguments against its own flags too, so with ours added it would refuse a
-    script's `--checkpoint` as an ambiguous abbreviation. Hence the script is found first.
-    """
-    ours = {spelling: name for name in (*our.FIELDS, "config") for spelling in (our.flag_of(name), f"--{name}")}
-    flags, given, words = [], {}, list(argv)
-    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
-        typed, equals, value = word.partition("=")
-        if not word.startswith("--") and len(typed) > 2:  # as in -r3
-            typed, equals, value = word[:2], "=", word[2:]
-        flag = _complete(typed, theirs, ours)
-        takes_value = flag in ours or theirs[flag].nargs != 0
-        if takes_value and not equals:
-            if not words or words[0].startswith("--"):
-                raise UsageError(f"{typed} needs a value")
-            value = words.pop(0)
-        if flag in ours:
-            given[ours[flag]] = our.Given(value, typed)
-        else:
-            flags.append(f"{flag}={value}" if takes_value or equals else flag)
-    return flags, given, words
-
-
-def _complete(typed: str, theirs: Mapping[str, argparse.Action], ours: Mapping[str, str]) -> str:
-    """The flag that is meant. An abbreviation that torchrun accepts keeps its meaning."""
-    if typed in theirs or typed in ours:
-        return typed
-    for meanings in ({flag: action.dest for flag, action in theirs.items()}, ours):
-        matches = {meaning: flag for flag, meaning in reversed(list(meanings.items())) if flag.startswith(typed)}
-        if len(matches) > 1:
-            raise UsageError(f"{typed} could be any of {', '.join(sorted(matches.values()))}")
-        if matches:
-            return matches.popitem()[1]
-    close = difflib.get_close_matches(typed, [*ours, *theirs], n=1, cutoff=0.7)
-    hint = f"did you mean {close[0]}?" if close else "the script's own flags go after the script"
-    raise UsageError(f"unknown flag {typed}; {hint}")
-
-
-def _flags_from_file(in_file: Mapping[str, our.Given], by_name: Mapping[str, argparse.Action]) -> Iterator[str]:
-    for name, given in in_file.items():
-        if name in our.FIELDS or f"PET_{name.upper()}" in os.environ:
-            continue
-        flag = our.flag_of(name)
-        if by_name[name].nargs != 0:
-            yield f"{flag}={given.text}"
-        elif given.text.lower() in ("true", "yes", "on", "1"):
-            yield flag
-        elif given.text.lower() not in ("false", "no", "off", "0"):
-            raise UsageError(f"{given.place} is {given.text!r}: expected true or false")
 
 
 def _interpret(args: argparse.Namespace, settings: our.Settings, typed: set[str]) -> Job:

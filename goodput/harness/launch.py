@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 from goodput.checkpoint.memory import MemoryTier, NameTakenError
@@ -15,14 +14,10 @@ from goodput.console import say
 from goodput.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from goodput.harness import messages as m
 from goodput.harness.agent.node import Node
-from goodput.harness.agent.uplink import Uplink
 from goodput.harness.job import Job
-from goodput.harness.leader.cluster import Cluster
-from goodput.harness.leader.office import Office, Predecessor
-from goodput.harness.loop import off_loop, spawn
-from goodput.harness.mailbox import LEADERS_QUEUE, Mailbox
-from goodput.harness.recorder import Recorder
-from goodput.harness.rendezvous import JobEndedError, Rendezvous, Term, interface_for, locate_run
+from goodput.harness.loop import spawn
+from goodput.harness.membership import Membership
+from goodput.harness.rendezvous import Rendezvous, interface_for, locate_run
 from goodput.ledger.events import Status
 from goodput.scheduler import slurm
 
@@ -44,9 +39,7 @@ class Agent:
         self._name = job.settings.node_name or slurm.node_name(os.environ) or socket.gethostname()
         self._leadership = None if job.clustered else self._run_dir.lead_alone(self._name)
         self._tier = self._open_tier()
-        self._signal: int | None = None
         self._exit_code: int | None = None
-        self._joined = False
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -56,6 +49,7 @@ class Agent:
             if not self._tier.held():
                 self._tier.remove()
             raise
+        self._membership = Membership(self._job, self._run_dir, self._run_id, node, self._began)
         self._serving = asyncio.create_task(self._serve())
         loop.set_exception_handler(self._crashed)
         for number in self._job.stop_signals:
@@ -69,76 +63,15 @@ class Agent:
             pass
         finally:
             node.close(keep_snapshots=leave is None or leave.keep_snapshots)
+        if error := self._membership.error:
+            return error.exit_code
         return self._exit_code or _EXIT_CODES[leave.status if leave else "stopped"]
 
     async def _serve(self) -> m.Leave:
         if self._leadership:
-            leave = await self._lead(self._leadership.epoch, None, None, None)
-            assert leave is not None
-            return leave
-        rendezvous = Rendezvous(self._job, self._run_dir, self._run_id, self._name, self._interface)
-        predecessor: Predecessor | None = None
-        while True:
-            try:
-                term = await off_loop(rendezvous.next_rendezvous)
-            except JobEndedError as ended:
-                return m.Leave(ended.status, keep_snapshots=False)
-            if term.leadership:
-                leave, predecessor = await self._lead(term.epoch, term, rendezvous, predecessor), None
-            else:
-                leave, predecessor = await self._follow(term, rendezvous)
-            self._node.send = lambda _: None
-            if leave:
-                return leave
-            await self._node.halt()  # a node that is cut off stops its own workers
-
-    async def _lead(
-        self, epoch: int, term: Term | None, rendezvous: Rendezvous | None, predecessor: Predecessor | None
-    ) -> m.Leave | None:
-        node, loop = self._node, asyncio.get_running_loop()
-        cluster = Cluster(self._name, node.receive, self._job.beats_to_miss)
-        recorder = Recorder(self._run_dir, epoch, predecessor.clock_offset if predecessor else None)
-        office = Office(self._job, self._run_dir, self._run_id, cluster, recorder)
-        if term:
-            cluster.mailbox = Mailbox(term.store, self._key(epoch), LEADERS_QUEUE, cluster.from_store)
-        began = loop.time() if self._joined else self._began
-        self._join(cluster.from_own_agent)
-        try:
-            leave = await office.hold(began, self._interface.advertised, predecessor)
-            if rendezvous and leave:
-                rendezvous.set_closed(leave.status)
-                await office.see_off(leave)
-            elif rendezvous:
-                say(f"{self._name} {'is cut off from the others' if office.cut_off else 'has been replaced as leader'}")
-                rendezvous.resign()
-        finally:
-            if cluster.mailbox:
-                cluster.mailbox.close()
-        self._exit_code = office.error.exit_code if office.error else None
-        return leave
-
-    async def _follow(self, term: Term, rendezvous: Rendezvous) -> tuple[m.Leave | None, Predecessor]:
-        uplink = Uplink(term.store, self._key(term.epoch), self._name, self._node.receive)
-        say(f"{self._name} joined the run in {self._run_dir.path}, which {term.holder.node} leads")
-        self._join(uplink.send)
-        await uplink.follow(self._job.beat, self._job.beats_to_miss)
-        if uplink.leave is None:
-            await off_loop(lambda: rendezvous.lost_leader(uplink.last_beat, uplink.heard_at))
-        elif uplink.leave.status == "failed":
-            say(
-                f"the job has failed; {term.holder.node} has said why, and so does: goodput report {self._run_dir.path}"
-            )
-        return uplink.leave, Predecessor(term.holder.node, uplink.heard_at, uplink.clock_offset)
-
-    def _join(self, send: Callable[[m.Report], None]) -> None:
-        self._joined, self._node.send = True, send
-        # After the leader's first line in the ledger, which it writes before it next yields.
-        asyncio.get_running_loop().call_soon(self._greet)
-
-    def _greet(self) -> None:
-        self._node.send(self._node.hello())
-        if self._signal:
-            self._node.send(m.Interrupted(self._signal))
+            return await self._membership.lead_alone(self._leadership.epoch)
+        rendezvous = Rendezvous(self._job, self._run_dir, self._run_id, self._name, self._interface, self._began)
+        return await self._membership.take_part(rendezvous)
 
     async def _tick(self) -> None:
         while True:
@@ -146,11 +79,12 @@ class Agent:
             self._node.tick()
 
     def _interrupted(self, number: int) -> None:
-        again, self._signal = self._signal is not None and number == signal.SIGINT, number
+        membership = self._membership
+        again, membership.signal = membership.signal is not None and number == signal.SIGINT, number
         if again:
             say("ending at once; what is not on storage stays in memory for the same command to resume")
             self._exit_code = 128 + number
-        if again or not self._joined:
+        if again or not membership.joined:
             self._serving.cancel()
         else:
             self._node.send(m.Interrupted(number))
@@ -161,9 +95,6 @@ class Agent:
             traceback.print_exception(error)
             self._exit_code = EXIT_FAILED
             self._serving.cancel()
-
-    def _key(self, epoch: int) -> bytes:
-        return self._run_dir.secret() + epoch.to_bytes(8)
 
     def _open_tier(self) -> MemoryTier:
         settings, base = self._job.settings, self._name

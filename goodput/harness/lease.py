@@ -5,7 +5,6 @@ tells: if it has stopped changing too, the leader is gone. It holds a count, so 
 """
 
 import contextlib
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -19,19 +18,26 @@ class Lease(msgspec.Struct, frozen=True):
     state: Status | Literal["resigned"] = "running"
 
 
-def _path(run_dir: RunDir, epoch: int) -> Path:
-    return run_dir.epoch_file(epoch).with_suffix(".pulse")
-
-
 def write_lease(run_dir: RunDir, epoch: int, lease: Lease) -> None:
-    draft = _path(run_dir, epoch).with_suffix(f".{lease.state}")
+    # The last word has a file of its own, so that a beat which is slow to be written cannot undo it.
+    path = run_dir.epoch_file(epoch).with_suffix(".pulse" if lease.state == "running" else ".end")
+    draft = path.with_suffix(f".{lease.state}")
     with contextlib.suppress(OSError):  # while the network holds, nobody looks
         draft.write_bytes(msgspec.json.encode(lease))
-        draft.replace(_path(run_dir, epoch))
+        draft.replace(path)
 
 
 def read_lease(run_dir: RunDir, epoch: int) -> Lease:
-    try:
-        return msgspec.json.decode(_path(run_dir, epoch).read_bytes(), type=Lease)
-    except (OSError, ValueError, msgspec.DecodeError):
-        return Lease()
+    for suffix in (".end", ".pulse"):
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode(run_dir.epoch_file(epoch).with_suffix(suffix).read_bytes(), type=Lease)
+    return Lease()
+
+
+def seconds_since_end(run_dir: RunDir, epoch: int) -> float:
+    """On the file system's clock alone. Infinite if that cannot be told."""
+    with contextlib.suppress(OSError):
+        ended = run_dir.epoch_file(epoch).with_suffix(".end").stat().st_mtime
+        (now := run_dir.epoch_file(epoch).with_suffix(".now")).touch()
+        return now.stat().st_mtime - ended
+    return float("inf")

@@ -27,6 +27,8 @@ class Hello(_Message, frozen=True):
     address: Address | None
     """Where it serves its snapshots."""
     held: list[Held]
+    drained: bool = False
+    """An earlier leader has taken it out of use."""
 
 
 class Beat(_Message, frozen=True):
@@ -123,6 +125,16 @@ class Release(_Message, frozen=True):
     versions: list[Version]
 
 
+class KeepOnly(_Message, frozen=True):
+    """Release every other snapshot, whether or not the leader has heard of it."""
+
+    versions: list[Version]
+
+
+class Retire(_Message, frozen=True):
+    """This node gets no more work, from this leader or a later one, until its agent is started again."""
+
+
 class Hold(_Message, frozen=True):
     """Make the workers wait at their next step boundary. The reply is the highest step that one is in."""
 
@@ -186,11 +198,19 @@ class Fetch(_Message, frozen=True):
     held: list[Held]
 
 
+class DropFetch(_Message, frozen=True):
+    """The peer at this address is lost, so stop waiting for its snapshots."""
+
+    address: Address
+
+
 class GetRecipe(_Message, frozen=True):
     pass
 
 
 class WarmUp(_Message, frozen=True):
+    """The reply comes once the fork server is ready."""
+
     recipe: Recipe
 
 
@@ -206,6 +226,8 @@ Order = (
     | Start
     | SetCadence
     | Release
+    | KeepOnly
+    | Retire
     | Hold
     | StopAt
     | Dismiss
@@ -216,6 +238,7 @@ Order = (
     | VerifyCheckpoint
     | Write
     | Fetch
+    | DropFetch
     | GetRecipe
     | WarmUp
     | Leave

@@ -10,6 +10,7 @@ import os
 import re
 import time
 import uuid
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +22,14 @@ from goodput.background import in_background
 from goodput.errors import GoodputError, UsageError
 from goodput.harness import network
 from goodput.harness.job import Job
-from goodput.harness.lease import Lease, read_lease, write_lease
+from goodput.harness.lease import Lease, read_lease, seconds_since_end, write_lease
 from goodput.ledger.events import Status
 from goodput.rundir import Holder, Leadership, RunDir
 from goodput.scheduler import slurm
 
 _ANNOUNCEMENT = "goodput"
 _POLL = 0.05
+_ANSWER_TIMEOUT = 2.5
 
 
 class _Announcement(msgspec.Struct):
@@ -72,26 +74,37 @@ def locate_run(job: Job) -> RunDir:
                 raise GoodputError(f"no agent answered at {_spelt(job.endpoint)} in {job.join_timeout:.0f} s")
             time.sleep(10 * _POLL)
         if found:
-            return RunDir(Path(found[1].run_dir))
+            return _announced(Path(found[1].run_dir))
     name = name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     return RunDir(Path("goodput-runs", name).absolute())
 
 
+def _announced(path: Path) -> RunDir:
+    """Anyone can write to a store, so its word counts only for a run of this user's."""
+    with contextlib.suppress(OSError):
+        if (path / "secret").stat().st_uid == os.getuid():
+            return RunDir(path)
+    raise UsageError(
+        f"the leader runs in {path}, where this node sees no run of this user's; "
+        "give all nodes one --run-dir on a shared file system"
+    )
+
+
 class Rendezvous(RendezvousHandler):
-    def __init__(self, job: Job, run_dir: RunDir, run_id: str, node: str, interface: network.Interface) -> None:
-        self._job, self._run_dir, self._run_id, self._node, self._interface = (
-            job,
-            run_dir,
-            run_id,
-            node,
-            interface,
-        )
+    def __init__(
+        self, job: Job, run_dir: RunDir, run_id: str, node: str, interface: network.Interface, began: float
+    ) -> None:
+        """`began` is when this agent's command started, on the monotonic clock."""
+        self._job, self._run_dir, self._run_id = job, run_dir, run_id
+        self._node, self._interface = node, interface
+        self._asking: tuple[int, Future[tuple[TCPStore, _Announcement] | None]] | None = None
         self._term: Term | None = None
         self._watch = _Watch(-1, -1, 0.0)
         self._abstain_until = 0.0
         newest = run_dir.newest_epoch()
         # An end that was already on record when this agent came belongs to an earlier launch.
-        self._earlier_launch = newest if read_lease(run_dir, newest).state not in ("running", "resigned") else 0
+        ended = read_lease(run_dir, newest).state not in ("running", "resigned")
+        self._earlier_launch = newest if ended and seconds_since_end(run_dir, newest) > time.monotonic() - began else 0
 
     def get_backend(self) -> str:
         return "goodput"
@@ -143,7 +156,7 @@ class Rendezvous(RendezvousHandler):
             if self._term is None and time.monotonic() > next_probe:
                 self._check_run_dir_is_shared()
                 next_probe = time.monotonic() + 1
-            time.sleep(_POLL)
+            time.sleep(self._job.beat / 10)
         holder = self._run_dir.holder(epoch) if epoch and self._term else None
         where = _spelt((holder.host, holder.port) if holder else self._job.endpoint or ("?", 0))
         raise GoodputError(f"no leader answered at {where} in {self._job.join_timeout:.0f} s")
@@ -161,7 +174,12 @@ class Rendezvous(RendezvousHandler):
             holder = self._run_dir.holder(epoch)
             if not holder.port and self._run_dir.is_held(epoch):
                 raise self._run_dir.in_use()
-            found = _ask(holder.host, holder.port) if holder.port else None
+            # A leader without power refuses no connection, and meanwhile another may take its place.
+            if self._asking is None or self._asking[0] != epoch:
+                self._asking = epoch, in_background(lambda: _ask(holder.host, holder.port) if holder.port else None)
+            if not wait([self._asking[1]], _POLL).done:
+                return None
+            found, self._asking = self._asking[1].result(), None
             if found and (found[1].run, found[1].epoch) == (self._run_id, epoch):
                 return Term(found[0], epoch, holder, None)
             vacant = self._term is None and not self._run_dir.is_held(epoch)  # the launch before was killed
@@ -173,6 +191,8 @@ class Rendezvous(RendezvousHandler):
         if self._job.endpoint and self._term is None:
             with contextlib.suppress(OSError):  # the run directory says where we are, so any port will do
                 store = self._interface.host_store(self._job.endpoint[1])
+            if store is None:
+                self._check_run_dir_is_shared()
         store = store or self._interface.host_store()
         announcement = _Announcement(str(self._run_dir.path), self._run_id, epoch)
         store.set(_ANNOUNCEMENT, msgspec.json.encode(announcement).decode())
@@ -219,7 +239,7 @@ def _ask(host: str, port: int) -> tuple[TCPStore, _Announcement] | None:
         return store, msgspec.json.decode(store.get(_ANNOUNCEMENT), type=_Announcement)
 
     with contextlib.suppress(OSError, RuntimeError, ValueError, msgspec.DecodeError):  # TimeoutError is an OSError
-        return in_background(ask).result(timeout=2.5)
+        return in_background(ask).result(timeout=_ANSWER_TIMEOUT)
     return None
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import shutil
+import socket
 from collections.abc import Collection
 from pathlib import Path
 
 from goodput.checkpoint.memory import Held, MemoryTier, Version, discard, slot_name
-from goodput.checkpoint.peer import Peer
+from goodput.checkpoint.peer import Peer, line_to
+from goodput.harness.loop import off_loop
 
 
 class Custody:
@@ -18,6 +20,7 @@ class Custody:
         self.tier = tier
         self.own_slots = own_slots
         self._held = {(held.rank, held.slot): held for held in tier.held()}
+        self._lines: dict[socket.socket, tuple[str, int]] = {}
         shutil.rmtree(self.control_folder(0, 0).parent, ignore_errors=True)  # a killed agent's
 
     @property
@@ -42,7 +45,27 @@ class Custody:
             if (rank, slot) not in self._held and rank not in ranks and slot < self.own_slots:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def plan_copies(self, originals: list[Held]) -> list[Held]:
+    async def fetch(self, address: tuple[str, int], secret: bytes, originals: list[Held]) -> list[Held]:
+        """Copy a peer's snapshots, and return the copies."""
+        copies = self._plan_copies(originals)
+        with line_to(address) as line:
+            self._lines[line] = address
+            try:
+                await off_loop(lambda: self._copy(Peer(address, secret, line), originals, copies))
+            finally:
+                del self._lines[line]
+        for copy in copies:
+            self.add(copy)
+        return copies
+
+    def drop_fetches(self, address: tuple[str, int] | None = None) -> None:
+        """A peer without power never closes its connections, and until they time out no newer copy is made."""
+        for line, peer in self._lines.items():
+            if address in (None, peer):
+                with contextlib.suppress(OSError):
+                    line.shutdown(socket.SHUT_RDWR)
+
+    def _plan_copies(self, originals: list[Held]) -> list[Held]:
         """Where copies of a peer's snapshots are to go."""
         copies = []
         for held in originals:
@@ -52,14 +75,14 @@ class Custody:
             copies.append(Held(held.version, held.rank, slot, str(self.tier.path / slot_name(held.rank, slot))))
         return copies
 
-    def fetch(self, address: tuple[str, int], secret: bytes, originals: list[Held], copies: list[Held]) -> None:
+    def _copy(self, peer: Peer, originals: list[Held], copies: list[Held]) -> None:
         """Blocks. Copies of other ranks that hold nothing, left from when the seats were different, go first."""
         wanted = {held.rank for held in originals}
         for rank, slot, folder in self.tier.slots():
             if slot >= self.own_slots and rank not in wanted and (rank, slot) not in self._held:
                 shutil.rmtree(folder, ignore_errors=True)
         try:
-            with contextlib.closing(Peer(address, secret)) as peer:
+            with contextlib.closing(peer):
                 for original, copy in zip(originals, copies, strict=True):
                     peer.copy_slot(original.folder, original.rank, Path(copy.folder))
         except OSError:

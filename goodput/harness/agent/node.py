@@ -35,9 +35,10 @@ from goodput.rundir import RunDir
 
 class Node:
     def __init__(self, job: Job, name: str, run_dir: RunDir, tier: MemoryTier, interface: Interface) -> None:
-        self.name = name
+        self.name, self.host = name, interface.advertised
         self.send: Callable[[m.Report], None] = lambda _: None
         """Set to reach whoever leads now."""
+        self.drained = False
         self._job, self._interface = job, interface
         self._custody = Custody(tier, SLOTS_WITH_PEERS if job.clustered else SLOTS)
         self._capacity = tier.capacity(job.settings.snapshot_memory)
@@ -67,7 +68,8 @@ class Node:
         )
 
     def hello(self) -> m.Hello:
-        return m.Hello(self._job.config.nproc_per_node, self._job.preferred_seat, self._address, self._custody.held)
+        job = self._job
+        return m.Hello(job.config.nproc_per_node, job.preferred_seat, self._address, self._custody.held, self.drained)
 
     def tick(self) -> None:
         if self._group:
@@ -85,6 +87,12 @@ class Node:
                 send(reply)
 
         spawn(obey())
+
+    def stand_down(self) -> None:
+        """End all that a lost leader ordered. Workers can be slow to die, so the next leader is sought meanwhile."""
+        self.send = lambda _: None
+        self._custody.drop_fetches()
+        spawn(self.halt())
 
     async def halt(self, snapshot_step: int | None = None) -> None:
         async with self._turn:
@@ -113,6 +121,11 @@ class Node:
                 await self.halt(snapshot_step)
             case m.Release(versions):
                 self._mark(self._custody.release(versions), busy=False)
+            case m.KeepOnly(versions):
+                async with self._turn:  # workers that are being halted may yet report one more
+                    self._custody.release({held.version for held in self._custody.held} - set(versions))
+            case m.Retire():
+                self.drained = True
             case m.SetCadence(every):
                 for worker in workers:
                     worker.page.fields.snapshot_every = every
@@ -135,6 +148,7 @@ class Node:
                 return self._site.warmth.recipe
             case m.WarmUp(recipe) if self._site.warmth:
                 self._site.warmth.adopt(recipe)
+                return await self._site.warmth.server() is not None
             case _:
                 return await self._handle_files(order)
         return None
@@ -148,11 +162,9 @@ class Node:
             case m.Write(staging, held):
                 await off_loop(lambda: write_part(Path(staging), _folders(held)))
             case m.Fetch(address, originals):
-                copies = self._custody.plan_copies(originals)
-                await off_loop(lambda: self._custody.fetch(address, self._secret, originals, copies))
-                for copy in copies:
-                    self._custody.add(copy)
-                return copies
+                return await self._custody.fetch(address, self._secret, originals)
+            case m.DropFetch(address):
+                self._custody.drop_fetches(address)
         return None
 
     def _open_store(self) -> m.Address:

@@ -79,6 +79,7 @@ class Attempt:
         self._lost: list[Member] = []
         self._outdated = False
         self._left = False
+        self._forwarded = False
         self._costs: dict[Version, float] = {}
         self._parting: dict[int, Version] = {}  # ranks that wait to be dismissed, and with which snapshot
         self._last: Version | None = None
@@ -108,7 +109,8 @@ class Attempt:
     async def start(self, source: Source | None, restart_count: int, *, cold: bool) -> None:
         context, self._source = self._context, source
         books, starts = context.recorder.books, {}
-        if opened := (await self._ask({self.seats[0]: m.OpenStore()})).get(self.seats[0]):
+        opened = (await self._ask({self.seats[0]: m.OpenStore()})).get(self.seats[0])
+        if opened and not self._lost:
             for seat, name in enumerate(self.seats):
                 starts[name] = m.Start(
                     attempt=self.number,
@@ -152,7 +154,8 @@ class Attempt:
             raise GoodputError(context.saver.fatal)
         if self._outdated:
             return "outdated"
-        if not context.stop_signal and (self._failures or self._lost):
+        # A script that does not attach dies of the signal that a drain sends it, which is no fault.
+        if not context.stop_signal and ((self._failures and not self._forwarded) or self._lost):
             return await self._fault()
         if not context.stop_signal and self._hang:
             return self._hang
@@ -166,7 +169,7 @@ class Attempt:
             failed = {failure.rank for failure in self._failures}
             wanted = newest and failed and failed <= self._context.saver.catalog.copies(newest).keys()
             order = m.Halt(newest.step if newest and wanted and newest.attempt == self.number else None)
-            await self._cluster.ask({name: order for name, was in self._members.items() if was.state != "lost"})
+            await self._cluster.ask(dict.fromkeys(self.seats, order))
             self._closed = True
             self._timeline.close()
 
@@ -180,8 +183,14 @@ class Attempt:
         if self._members.get(member.name) is member:
             self._lost.append(member)
 
+    def node_loss(self) -> Fault | None:
+        if not self._lost:
+            return None
+        ranks_of = {member.name: self.ranks_of[member.name] for member in self._lost}
+        return blame.node_loss(ranks_of, self.step, min(member.heard_at for member in self._lost))
+
     def hear(self, member: Member, report: m.Progress | m.Noted | m.Failed | m.Exited) -> None:
-        if report.attempt != self.number or self._closed:
+        if report.attempt != self.number or self._closed or self._members.get(member.name) is not member:
             return
         match report:
             case m.Progress():
@@ -246,6 +255,7 @@ class Attempt:
         context = self._context
         number, grace = context.stop_signal or signal.SIGTERM, context.job.shutdown_timeout
         if not self.attached:  # the script has its own way to save, or is still starting
+            self._forwarded = True
             self._cluster.tell(self.seats, m.Forward(number))
 
             def settled() -> bool:
@@ -306,10 +316,7 @@ class Attempt:
             if not silent and (time.monotonic() > deadline or len(self._exits) == self.world_size):
                 break
             await self._cluster.changes.until(lambda: self._lost or blame.is_conclusive(self._failures), 0.05)
-        if self._lost:
-            ranks_of = {member.name: self.ranks_of[member.name] for member in self._lost}
-            return blame.node_loss(ranks_of, self.step, min(member.heard_at for member in self._lost))
-        return blame.blame(self._failures, self._exits, self.node_of)
+        return self.node_loss() or blame.blame(self._failures, self._exits, self.node_of)
 
     def _announce(self, began: Began) -> None:
         if began.step is None or (began.source in ("none", "script") and self._since is None):
@@ -328,13 +335,7 @@ class Attempt:
             raise GoodputError(problem)
         return replies
 
-    async def _until(
-        self,
-        condition: Callable[[], object],
-        patience: float | None = None,
-        *,
-        despite_failures: bool = False,
-    ) -> None:
+    async def _until(self, condition: Callable[[], object], patience: float | None = None) -> None:
         """Wait for a condition, or for the attempt to be over."""
         await self._cluster.changes.until(lambda: self._is_over() or condition(), patience)
 

@@ -23,6 +23,7 @@ class Member:
     session: str
     hello: m.Hello
     state: Literal["ready", "drained", "lost"] = "ready"
+    retired: bool = False
     benched: bool = False
     missed: int = 0
     joined_at: float = field(default_factory=time.monotonic)
@@ -44,6 +45,8 @@ class Cluster:
     def __init__(self, own_name: str, own_agent: Callable[[m.Down], None], beats_to_miss: int) -> None:
         self.own_name = own_name
         self.members: dict[str, Member] = {}
+        self.ready: set[str] = set()
+        """The members that can be given work."""
         self.changes = Changes()
         self.mailbox: Mailbox | None = None
         self.on_report: Callable[[Member, m.Report], None] = lambda member, report: None
@@ -84,7 +87,13 @@ class Cluster:
                 self.lose(member)
         self.changes.notify()
 
+    def retire(self, member: Member) -> None:
+        member.state, member.retired = "drained", True
+        self.ready.discard(member.name)
+        self.tell([member.name], m.Retire())
+
     def lose(self, member: Member) -> None:
+        self.ready.discard(member.name)
         member.state = "lost"
         for answer in self._asked.pop(member.name).values():
             if not answer.done():
@@ -100,6 +109,9 @@ class Cluster:
             self.members.pop(up.node, None)  # to the end of the line
             member = self.members[up.node] = Member(up.node, up.session, report)
             self._asked[up.node] = {}
+            self.ready.add(up.node)
+            if report.drained:
+                self.retire(member)
         elif member is None or member.state == "lost" or member.session != up.session:
             if isinstance(report, m.Beat):
                 self._send(up.session, m.Down(m.Rejoin()))

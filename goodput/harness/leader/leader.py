@@ -5,8 +5,6 @@ import sys
 import time
 from collections import OrderedDict
 
-import msgspec
-
 from goodput.checkpoint.cadence import Cadence
 from goodput.checkpoint.storage import CheckpointDir
 from goodput.console import plural, printable, say
@@ -15,22 +13,21 @@ from goodput.harness import messages as m
 from goodput.harness import policy
 from goodput.harness.job import Job
 from goodput.harness.leader import blame
+from goodput.harness.leader.allocation import Allocation
 from goodput.harness.leader.attempt import Attempt, Context
 from goodput.harness.leader.cluster import Cluster, Member
 from goodput.harness.leader.saver import Saver
 from goodput.harness.leader.seating import Seating
 from goodput.harness.leader.sources import Sources
-from goodput.harness.loop import spawn
+from goodput.harness.leader.spares import Spares
 from goodput.harness.policy import Decision, Fault, History, Reach
 from goodput.harness.recorder import Recorder
-from goodput.harness.spawn.recipe import Recipe
 from goodput.harness.worker.protocol import Signalled, Warned
 from goodput.ledger.events import Action, Ended, Incident, IncidentKind, Saving, Status
 from goodput.monitors.deadlines import Deadlines
-from goodput.status import NodeStatus
+from goodput.status import NodeState, NodeStatus, Roster
 
 _WARNINGS_REMEMBERED = 256
-_WAIT_FOR_SURVIVORS = 2.0
 
 
 class Leader:
@@ -47,7 +44,8 @@ class Leader:
         self._interrupted_at: float | None = None
         self._vacate: list[str] = []
         self._cold = False
-        self._warmed: set[str] = set()
+        self._spares = Spares(cluster)
+        self.allocation = Allocation(job, cluster, recorder.books)
         self._said: OrderedDict[str, None] = OrderedDict()
         self.beat = 0
         self.error: GoodputError | None = None
@@ -71,32 +69,37 @@ class Leader:
         self._cluster.count_beat()
         self._recorder.keep_alive()
         self._saver.write_if_due()
+        if not self._context.stop_signal and (notice := self.allocation.notice()):
+            self._plan_stop(signal.SIGTERM, "preemption", notice.cause, "requeue", f"{notice.headline}: stopping")
         if (attempt := self._attempt) is None:
             return
         attempt.tick()
         if attempt.stepping and self._context.stop_signal is None:
-            self._warm_spares(attempt)
+            self._spares.warm_up(self._seating.spares(), like=attempt.seats[0])
             if self._seating.could_grow() and attempt.attached:
                 self._plan_stop(0, "drain", "nodes_joined", "resize", "more nodes have come; growing at the next step")
 
     def drain(self, node: str) -> None:
         if (member := self._cluster.members.get(node)) is None or member.state != "ready":
             return
-        member.state = "drained"
+        self._cluster.retire(member)
         if self._attempt and node in self._attempt.seats:
             action: Action = "replace_node" if self._seating.without([node]).can_replace else "resize"
             self._plan_stop(0, "drain", "requested", action, f"draining {node} at the next step", node)
 
-    def nodes(self) -> list[NodeStatus]:
-        ranks_of = self._attempt.ranks_of if self._attempt else {}
-        known = {name: member.state for name, member in self._cluster.members.items()}
-        states = dict.fromkeys(self._recorder.books.lost_nodes, "lost") | known
-        return [
-            NodeStatus(name, "active", list(ranks_of[name]))
-            if state != "lost" and name in ranks_of
-            else NodeStatus(name, "spare" if state == "ready" else "drained" if state == "drained" else "lost", [])
-            for name, state in sorted(states.items())
-        ]
+    def roster(self, metrics_url: str | None) -> Roster:
+        ranks_of, seated = self._attempt.ranks_of if self._attempt else {}, set(self._seating.seats)
+        nodes = {name: NodeStatus(name, "lost", []) for name in self._recorder.books.lost_nodes}
+        for name, member in self._cluster.members.items():
+            if member.state != "lost" and (name in ranks_of or (name in seated and not member.retired)):
+                nodes[name] = NodeStatus(name, "active", list(ranks_of.get(name, ())))
+            else:
+                state: NodeState = "drained" if member.retired else "spare" if member.state == "ready" else "lost"
+                nodes[name] = NodeStatus(name, state, [])
+        warm = sorted(name for name in self._spares.warm if nodes[name].state == "spare")
+        size = self._seating.size
+        least = size.least + -size.least % size.multiple
+        return Roster([nodes[name] for name in sorted(nodes)], least, metrics_url, warm)
 
     def abandon(self) -> None:
         """Another agent leads now."""
@@ -105,6 +108,7 @@ class Leader:
     async def _run_attempt(self) -> Status | None:
         """The job's status if this ends it."""
         context, books = self._context, self._recorder.books
+        context.stop_signal = context.stop_signal or None  # a change of seats has had its stop
         if not await self._seating.gather(lambda: context.stop_signal, self._vacate):
             return self._short_of_nodes()
         self._saver.seats, self._vacate = self._seating.seats, []
@@ -112,12 +116,14 @@ class Leader:
         source = await self._sources.choose()
         if context.stop_signal:
             return "stopped"
-        context.stop_signal = None
         await attempt.start(source, books.attempts - books.first_attempt, cold=self._cold)
         ending = await attempt.watch()
         noticed, self._cold = time.monotonic(), ending == "outdated"
         await attempt.halt()
         self._attempt, self._interrupted_at = None, noticed
+        # Nodes that go down together are missed one by one, and one that is going down loses its workers first.
+        if ending != "finished" and not context.stop_signal and (loss := attempt.node_loss()):
+            ending, noticed = loss, time.monotonic()
         if isinstance(ending, Fault):
             return self._recover(ending, attempt.reach, noticed)
         if ending == "finished":
@@ -135,20 +141,25 @@ class Leader:
         say(f"{fault.headline}; {decision.reason}")
         for member in (self._cluster.members.get(name) for name in fault.nodes):
             if member and member.state == "ready" and decision.retire:
-                member.state = "drained"
+                self._cluster.retire(member)
+                self.allocation.condemn(member.name, fault.cause)
             elif member and decision.bench:
                 member.benched, self._vacate = True, [member.name]
+        if decision.action == "requeue":
+            self.allocation.cause = fault.cause
         ends: dict[Action, Status] = {"stop": "failed", "requeue": "stopped", "none": "succeeded"}
         return ends.get(decision.action)
 
     async def _take_over(self, predecessor: str, last_heard: float) -> Status | None:
-        books, noticed = self._recorder.books, time.monotonic()
-        members, seats = self._cluster.members, self._seating.seats
+        books, cluster = self._recorder.books, self._cluster
+        members, seats = cluster.members, self._seating.seats
         expected = {*seats} - {predecessor}
         # Spares are on their way too, and the job would shrink or wait without them.
-        await self._cluster.changes.until(
-            lambda: expected <= members.keys() and len(members) >= len(seats), _WAIT_FOR_SURVIVORS
+        await cluster.changes.until(
+            lambda: len(cluster.ready) >= len(seats) and expected <= members.keys(),
+            self._job.beat * self._job.beats_to_miss,
         )
+        noticed = time.monotonic()
         workers = self._job.config.nproc_per_node
         gone = {name: range(i * workers, (i + 1) * workers) for i, name in enumerate(seats) if name not in members}
         fault = blame.node_loss(gone or {predecessor: ()}, books.step, last_heard)
@@ -160,6 +171,7 @@ class Leader:
         problem = f"only {plural(len(self._seating.available()), 'node')} of {self._seating.size.least} joined in time"
         if not self._seating.seats:
             raise GoodputError(f"{problem}; do all of them reach this one, and share its run directory?")
+        self.allocation.cause = "too_few_nodes"
         say(f"{problem}; stopping with the state saved")
         return "stopped"
 
@@ -181,7 +193,7 @@ class Leader:
         match report:
             case m.Hello(held=held):
                 if self._sources.has_chosen:  # whatever it holds is from a past that the job has left
-                    self._cluster.tell([member.name], m.Release(list({each.version for each in held})))
+                    self._cluster.tell([member.name], m.KeepOnly([]))
                 else:
                     for each in held:
                         self._saver.catalog.add(member.name, each)
@@ -199,8 +211,8 @@ class Leader:
         self._cluster.tell([member.name], m.Pulse(self.beat, self._recorder.time()))
 
     def _lose(self, member: Member) -> None:
-        self._saver.catalog.drop_node(member.name)
-        self._warmed.discard(member.name)
+        self._saver.lost(member)
+        self._spares.forget(member.name)
         if self._attempt:
             self._attempt.lost(member)
 
@@ -210,6 +222,7 @@ class Leader:
             self._cluster.lose(member)
         elif not self._context.stop_signal:
             name = signal.Signals(number).name
+            self.allocation.cause = name.lower()
             again = " (Ctrl-C again to end at once)" if number == signal.SIGINT else ""
             self._plan_stop(number, "preemption", name.lower(), "stop", f"{name} on {member.name}: stopping{again}")
 
@@ -255,16 +268,6 @@ class Leader:
                 evidence=fault.evidence,
             )
         )
-
-    def _warm_spares(self, attempt: Attempt) -> None:
-        async def pass_recipe(spares: list[str]) -> None:
-            for reply in (await self._cluster.ask({attempt.seats[0]: m.GetRecipe()})).values():
-                if reply.value:
-                    self._cluster.tell(spares, m.WarmUp(msgspec.convert(reply.value, Recipe)))
-
-        if cold := [name for name in self._seating.spares() if name not in self._warmed]:
-            self._warmed.update(cold)
-            spawn(pass_recipe(cold))
 
     def _warn(self, text: str) -> None:
         """Many ranks, and many attempts, say the same thing with other numbers in it."""

@@ -63,6 +63,7 @@ class Office:
                 self._leader.lead((predecessor.name, predecessor.heard_at) if predecessor else None)
             )
             duties = [spawn(self._beat()), spawn(self._tend_run_dir())]
+            stack.callback(spawn(self._leader.allocation.watch()).cancel)
             try:
                 await asyncio.wait([leading, *duties], return_when=asyncio.FIRST_COMPLETED)
                 return leading.result() if leading.done() else None
@@ -72,10 +73,13 @@ class Office:
                 self._leader.abandon()
 
     async def see_off(self, leave: m.Leave) -> None:
+        """Dismiss the other agents, and then ask Slurm for a new allocation if the run needs one."""
         others = [name for name in self._cluster.members if name != self._cluster.own_name]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL):  # whoever misses this reads it in the lease
                 await self._cluster.ask(dict.fromkeys(others, leave))
+        if leave.status == "stopped":
+            await self._leader.allocation.requeue_if_due()
 
     async def _beat(self) -> None:
         """Returns if this agent, rather than all the others, seems to be the one that is cut off."""
@@ -90,7 +94,7 @@ class Office:
     async def _tend_run_dir(self) -> None:
         """Returns if a later epoch exists."""
         while True:
-            roster = Roster(self._leader.nodes(), self._job.config.min_nodes, self._metrics_url)
+            roster = self._leader.roster(self._metrics_url)
             if (drains := await off_loop(lambda: self._visit(roster))) is None:  # noqa: B023 - awaited at once
                 return
             for node in drains:

@@ -14,7 +14,7 @@ from goodput.checkpoint.storage import CheckpointDir
 from goodput.errors import DamagedError
 from goodput.harness import messages as m
 from goodput.harness.leader.catalog import Catalog
-from goodput.harness.leader.cluster import Cluster
+from goodput.harness.leader.cluster import Cluster, Member
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.recorder import Recorder
 from goodput.ledger.events import Checkpointed, CheckpointFailed
@@ -44,6 +44,7 @@ class Saver:
         self._cluster, self._recorder, self._warn = cluster, recorder, warn
         self._pins: Counter[Version] = Counter()
         self._copied: Version | None = None  # the newest that would survive the loss of any one node
+        self._keepers: dict[str, str] = {}  # who copies from whom
         self._copying: asyncio.Task[None] | None = None
         self._writing: asyncio.Task[bool] | None = None
         self._wrote_at = time.monotonic()
@@ -81,8 +82,11 @@ class Saver:
     async def make_durable(self) -> bool:
         """Whether the newest complete snapshot, if there is one, is now a checkpoint."""
         await self.settle()
-        if self.has_unsaved:
+        while self.has_unsaved:
+            nodes = len(self._cluster.present())
             await asyncio.shield(self._start_writing())
+            if len(self._cluster.present()) >= nodes:  # else a peer may have what the lost node was writing
+                break
         return not self.has_unsaved
 
     async def settle(self) -> None:
@@ -91,10 +95,17 @@ class Saver:
 
     def start_again_from(self, version: Version | None) -> None:
         """Release every snapshot that the next attempt would otherwise mistake for its own past."""
-        if self._copied and (version is None or self._copied > version):
+        if self._copied and (version is None or self._copied > version or not self._is_doubled(self._copied)):
             self._copied = None
         kept = {v for v in (version, self._copied, *self._pins) if v}
-        self._tell_all(self.catalog.pop_all_but(kept))
+        self.catalog.pop_all_but(kept)
+        self._cluster.tell(self._cluster.members, m.KeepOnly(list(kept)))
+        self._copy_newest()  # a lost node took one copy with it, and the next failure may come before a new snapshot
+
+    def lost(self, member: Member) -> None:
+        self.catalog.drop_node(member.name)
+        if (keeper := self._keepers.get(member.name)) and member.hello.address:
+            self._cluster.tell([keeper], m.DropFetch(member.hello.address))
 
     def cancel(self) -> None:
         for task in (self._copying, self._writing):
@@ -181,10 +192,9 @@ class Saver:
             replies = await self._cluster.ask(orders)
             for node, reply in replies.items():
                 for held in msgspec.convert(reply.value or [], list[Held]):
-                    self.catalog.add(node, held)
-            copied = self.catalog.is_complete(version) and all(
-                len(n) > 1 for n in self.catalog.copies(version).values()
-            )
+                    if self._cluster.members[node].state != "lost":
+                        self.catalog.add(node, held)
+            copied = self._is_doubled(version)
             self._copied = version if copied else self._copied
             self._unpin(version)
             if not copied:
@@ -193,17 +203,19 @@ class Saver:
                         self._warn(f"{node} cannot keep a copy of its peer's snapshots ({reply.error})")
                 return
 
+    def _is_doubled(self, version: Version) -> bool:
+        copies = self.catalog.copies(version).values()
+        return self.catalog.is_complete(version) and all(len(nodes) > 1 for nodes in copies)
+
     def _fetches(self, version: Version) -> dict[str, m.Order]:
         """Each seat keeps the snapshots of the one before it. A lone node's go to a spare."""
-        members = self._cluster.members
-        ring = list(self.seats)
+        ring, copies = list(self.seats), self.catalog.copies(version)
         if len(ring) == 1:
-            ring += [member.name for member in members.values() if member.state == "ready" and member.name not in ring][
-                :1
-            ]
+            ring += sorted(self._cluster.ready - {ring[0]})[:1]
+        self._keepers = dict(zip(ring, ring[1:] + ring[:1], strict=True)) if len(ring) > 1 else {}
         orders: dict[str, m.Order] = {}
-        for node, held in self.catalog.by_node(version).items():
-            if node not in ring or len(ring) < 2 or not (address := members[node].hello.address):
-                return {}
-            orders[ring[(ring.index(node) + 1) % len(ring)]] = m.Fetch(address, held)
+        for node, helds in self.catalog.by_node(version).items():
+            single = [held for held in helds if len(copies[held.rank]) == 1]
+            if single and node in self._keepers and (address := self._cluster.members[node].hello.address):
+                orders[self._keepers[node]] = m.Fetch(address, single)
         return orders

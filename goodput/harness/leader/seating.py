@@ -49,15 +49,18 @@ class Seating:
         changes = self._cluster.changes
 
         def enough() -> int:
-            return self.size.usable(len(self.available(vacate)))
+            # Asked again as each node arrives, so it must not go through them all.
+            ready = self._cluster.ready
+            return self.size.usable(len(ready) - len(ready.intersection(vacate)))
 
         first = not self.seats
+        patience = self._job.join_timeout if first else self._job.rejoin_timeout
         if not enough() or (first and not self._has_everyone()):
             self._recorder.record(Waiting(time=self._recorder.time()))
             if not await changes.until(lambda: enough() or give_up(), 2.0):
                 missing = max(self.size.least - len(self.available(vacate)), 1)
-                say(f"waiting up to {self._job.join_timeout:.0f} s for {plural(missing, 'more node')}")
-                await changes.until(lambda: enough() or give_up(), max(self._job.join_timeout - 2, 0))
+                say(f"waiting up to {patience:.0f} s for {plural(missing, 'more node')}")
+                await changes.until(lambda: enough() or give_up(), max(patience - 2, 0))
             if first and enough():
                 await changes.until(lambda: self._has_everyone() or give_up(), self._last_call)
         if give_up() or not enough():
@@ -67,5 +70,7 @@ class Seating:
 
     def _has_everyone(self) -> bool:
         """Whether the job is at full size without a node that came as a spare."""
+        if len(self._cluster.members) < self.size.usable(self.size.most):
+            return False
         seats = (member.hello.preferred_seat for member in self._cluster.present())
         return sum(wanted is None or wanted < self.size.most for wanted in seats) >= self.size.usable(self.size.most)

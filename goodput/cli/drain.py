@@ -1,0 +1,22 @@
+"""`goodput drain`."""
+
+import argparse
+from pathlib import Path
+
+from goodput.console import printable
+from goodput.rundir import RunDir
+from goodput.status import drain
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="goodput drain",
+        description="Move a node's work to a spare at the next step, and wait until that is done. No step is lost.",
+    )
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
+    parser.add_argument("node", metavar="NODE", help="as `goodput status` names it")
+    args = parser.parse_args(argv)
+
+    drain(RunDir(args.run_dir), args.node)
+    print(printable(f"{args.node} is drained"))
+    return 0

@@ -1,0 +1,59 @@
+"""`goodput status`."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from goodput.cli.output import add_format_flag, as_json
+from goodput.console import printable
+from goodput.monitors.ranks import format_ranks
+from goodput.rundir import RunDir
+from goodput.status import RunStatus, read_status
+
+_REFRESH = 1.0
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="goodput status", description="Show how a run stands now.")
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
+    parser.add_argument("--watch", action="store_true", help="show each change, until the run ends")
+    add_format_flag(parser)
+    args = parser.parse_args(argv)
+
+    run_dir, shown = RunDir(args.run_dir), ""
+    clear = "\x1b[H\x1b[J" if args.watch and args.format == "text" and sys.stdout.isatty() else ""
+    while True:
+        asked = time.monotonic()
+        status = read_status(run_dir)
+        if (text := as_json(status) if args.format == "json" else _render(status)) != shown:
+            print(clear + text, flush=True)
+            shown = text
+        if not args.watch or status.status != "running":
+            return 0
+        time.sleep(max(_REFRESH, 5 * (time.monotonic() - asked)))  # a ledger of months is slow to read
+
+
+def _render(status: RunStatus) -> str:
+    runtime = "n/a" if status.goodput.runtime is None else f"{status.goodput.runtime:.1%}"
+    lines = [
+        f"Run {status.status} at step {status.step:,}; runtime goodput {runtime}",
+        f"Newest snapshot: {_step(status.snapshot_step)}; newest checkpoint: {_step(status.checkpoint_step)}",
+        *([f"Metrics: {status.metrics_url}"] if status.metrics_url else []),
+        "",
+        "Nodes" if status.status == "running" else "Nodes, when it ended",
+    ]
+    width = max((len(node.name) for node in status.nodes), default=0)
+    for node in status.nodes:
+        detail = format_ranks(node.ranks) if node.ranks else "warm" if node.name in status.warm_spares else ""
+        lines.append(f"  {node.name:<{width}}  {node.state:<7}  {detail}".rstrip())
+    lines += ["", "Last incidents"] if status.incidents else []
+    for incident in status.incidents:
+        where = f" on {', '.join(incident.nodes)}" if incident.nodes else ""
+        when = "" if incident.step is None else f" at step {incident.step:,}"
+        lines.append(f"  {incident.kind} ({incident.cause}){where}{when}: {incident.action}")
+    return printable("\n".join(lines))
+
+
+def _step(step: int | None) -> str:
+    return "none" if step is None else f"step {step:,}"

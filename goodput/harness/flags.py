@@ -1,0 +1,62 @@
+"""Sort a command line into torchrun's flags, ours, and the script's."""
+
+import argparse
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+
+from goodput import settings as our
+from goodput.errors import UsageError
+
+
+def split(argv: list[str], theirs: Mapping[str, argparse.Action]) -> tuple[list[str], dict[str, our.Given], list[str]]:
+    """torchrun's flags, ours, and the script with its arguments.
+
+    argparse matches the script's arguments against its own flags too, so with ours added it would refuse a
+    script's `--checkpoint` as an ambiguous abbreviation. Hence the script is found first.
+    """
+    ours = {spelling: name for name in (*our.FIELDS, "config") for spelling in (our.flag_of(name), f"--{name}")}
+    flags, given, words = [], {}, list(argv)
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        typed, equals, value = word.partition("=")
+        if not word.startswith("--") and len(typed) > 2:  # as in -r3
+            typed, equals, value = word[:2], "=", word[2:]
+        flag = _complete(typed, theirs, ours)
+        takes_value = flag in ours or theirs[flag].nargs != 0
+        if takes_value and not equals:
+            if not words or words[0].startswith("--"):
+                raise UsageError(f"{typed} needs a value")
+            value = words.pop(0)
+        if flag in ours:
+            given[ours[flag]] = our.Given(value, typed)
+        else:
+            flags.append(f"{flag}={value}" if takes_value or equals else flag)
+    return flags, given, words
+
+
+def _complete(typed: str, theirs: Mapping[str, argparse.Action], ours: Mapping[str, str]) -> str:
+    """The flag that is meant. An abbreviation that torchrun accepts keeps its meaning."""
+    if typed in theirs or typed in ours:
+        return typed
+    for meanings in ({flag: action.dest for flag, action in theirs.items()}, ours):
+        matches = {meaning: flag for flag, meaning in reversed(list(meanings.items())) if flag.startswith(typed)}
+        if len(matches) > 1:
+            raise UsageError(f"{typed} could be any of {', '.join(sorted(matches.values()))}")
+        if matches:
+            return matches.popitem()[1]
+    close = difflib.get_close_matches(typed, [*ours, *theirs], n=1, cutoff=0.7)
+    hint = f"did you mean {close[0]}?" if close else "the script's own flags go after the script"
+    raise UsageError(f"unknown flag {typed}; {hint}")
+
+
+def flags_from_file(in_file: Mapping[str, our.Given], by_name: Mapping[str, argparse.Action]) -> Iterator[str]:
+    for name, given in in_file.items():
+        if name in our.FIELDS or f"PET_{name.upper()}" in os.environ:
+            continue
+        flag = our.flag_of(name)
+        if by_name[name].nargs != 0:
+            yield f"{flag}={given.text}"
+        elif given.text.lower() in ("true", "yes", "on", "1"):
+            yield flag
+        elif given.text.lower() not in ("false", "no", "off", "0"):
+            raise UsageError(f"{given.place} is {given.text!r}: expected true or false")

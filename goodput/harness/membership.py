@@ -1,0 +1,119 @@
+"""An agent's part in the job, from one leader's term to the next: lead, or follow whoever does."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from goodput.console import say
+from goodput.errors import GoodputError
+from goodput.harness import messages as m
+from goodput.harness.agent.uplink import Uplink
+from goodput.harness.job import Job
+from goodput.harness.leader.cluster import Cluster
+from goodput.harness.leader.office import Office, Predecessor
+from goodput.harness.loop import off_loop
+from goodput.harness.mailbox import LEADERS_QUEUE, Mailbox
+from goodput.harness.recorder import Recorder
+from goodput.harness.rendezvous import JobEndedError, Rendezvous, Term
+from goodput.rundir import RunDir
+
+
+class Subordinate(Protocol):
+    """What carries out a leader's orders on one node."""
+
+    name: str
+    host: str
+    send: Callable[[m.Report], None]
+
+    def hello(self) -> m.Hello: ...
+
+    def receive(self, down: m.Down) -> None: ...
+
+    def stand_down(self) -> None: ...
+
+
+class Membership:
+    def __init__(self, job: Job, run_dir: RunDir, run_id: str, node: Subordinate, began: float) -> None:
+        self._job, self._run_dir, self._run_id, self._node, self._began = job, run_dir, run_id, node, began
+        self.joined = False
+        self.signal: int | None = None
+        """One that asked the job to stop, which every later leader must hear of too."""
+        self.error: GoodputError | None = None
+
+    async def lead_alone(self, epoch: int) -> m.Leave:
+        leave, _ = await self._lead(epoch, None, None, None)
+        assert leave is not None
+        return leave
+
+    async def take_part(self, rendezvous: Rendezvous) -> m.Leave:
+        predecessor: Predecessor | None = None
+        while True:
+            try:
+                term = await off_loop(rendezvous.next_rendezvous)
+            except JobEndedError as ended:
+                return m.Leave(ended.status, keep_snapshots=False)
+            if term.leadership:
+                self._run_dir.seal_ledger(term.epoch - 1)
+                leave, predecessor = await self._lead(term.epoch, term, rendezvous, predecessor)
+            else:
+                leave, predecessor = await self._follow(term, rendezvous)
+            self._node.send = lambda _: None
+            if leave:
+                return leave
+            self._node.stand_down()  # a node that is cut off stops its own workers
+
+    async def _lead(
+        self, epoch: int, term: Term | None, rendezvous: Rendezvous | None, predecessor: Predecessor | None
+    ) -> tuple[m.Leave | None, Predecessor]:
+        node, loop = self._node, asyncio.get_running_loop()
+        cluster = Cluster(self._node.name, node.receive, self._job.beats_to_miss)
+        recorder = Recorder(self._run_dir, epoch, predecessor.clock_offset if predecessor else None)
+        office = Office(self._job, self._run_dir, self._run_id, cluster, recorder)
+        if term:
+            cluster.mailbox = Mailbox(term.store, self._key(epoch), LEADERS_QUEUE, cluster.from_store)
+        began = loop.time() if self.joined else self._began
+        self._join(cluster.from_own_agent)
+        try:
+            leave = await office.hold(began, self._node.host, predecessor)
+            if rendezvous and leave:
+                rendezvous.set_closed(leave.status)
+            elif rendezvous:
+                say(
+                    f"{self._node.name} {'is cut off from the others' if office.cut_off else 'has been replaced as leader'}"
+                )
+                rendezvous.resign()
+            if leave:
+                await office.see_off(leave)
+        finally:
+            if cluster.mailbox:
+                cluster.mailbox.close()
+        self.error = office.error
+        # If the others were dead rather than out of reach, this agent will succeed itself.
+        heard_at = min((member.heard_at for member in cluster.present()), default=loop.time())
+        return leave, Predecessor(self._node.name, heard_at, recorder.time(0.0))
+
+    async def _follow(self, term: Term, rendezvous: Rendezvous) -> tuple[m.Leave | None, Predecessor]:
+        uplink = Uplink(term.store, self._key(term.epoch), self._node.name, self._node.receive)
+        say(f"{self._node.name} joined the run in {self._run_dir.path}, which {term.holder.node} leads")
+        self._join(uplink.send)
+        await uplink.follow(self._job.beat, self._job.beats_to_miss)
+        if uplink.leave is None:
+            await off_loop(lambda: rendezvous.lost_leader(uplink.last_beat, uplink.heard_at))
+        elif uplink.leave.status == "failed":
+            say(
+                f"the job has failed; {term.holder.node} has said why, and so does: goodput report {self._run_dir.path}"
+            )
+        return uplink.leave, Predecessor(term.holder.node, uplink.heard_at, uplink.clock_offset)
+
+    def _join(self, send: Callable[[m.Report], None]) -> None:
+        self.joined, self._node.send = True, send
+        # After the leader's first line in the ledger, which it writes before it next yields.
+        asyncio.get_running_loop().call_soon(self._greet)
+
+    def _greet(self) -> None:
+        self._node.send(self._node.hello())
+        if self.signal:
+            self._node.send(m.Interrupted(self.signal))
+
+    def _key(self, epoch: int) -> bytes:
+        return self._run_dir.secret() + epoch.to_bytes(8)

@@ -1,0 +1,111 @@
+"""Jobs on a real Slurm cluster of four nodes."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.machines import PATIENT, until_states, until_training
+from tests.support.jobs import GOODPUT, TRAINER, wait_until
+
+CONF = """\
+SlurmdTimeout=300
+KillWait=30
+MessageTimeout=10
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=low Nodes=ALL PriorityTier=1 GraceTime=60
+PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
+"""
+
+
+class Slurm:
+    def __init__(self, lab, folder):
+        self._lab, self._folder = lab, folder
+
+    def __call__(self, verb, *words):
+        command = [Path(__file__).with_name("slurm-cluster"), verb, self._folder, *map(str, words)]
+        environment = self._lab.environment | {"SLURM_EXTRA_CONF": CONF}
+        done = subprocess.run(
+            command, cwd=self._lab.folder, env=environment, capture_output=True, text=True, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def submit(self, *flags):
+        script = [TRAINER, f"--out={self._lab.out}", "--steps=1000000", "--step-seconds=0.05"]
+        ours = [f"--rdzv-conf={PATIENT}", f"--run-dir={self._lab.run_dir}", "--partition", "low"]
+        self.job = re.search(r"job (\d+)", self("on", "ctl", *GOODPUT, "submit", *ours, *flags, *script))[1]
+
+    def show(self, field):
+        return self("on", "ctl", "squeue", "--noheader", "--states=all", f"--jobs={self.job}", f"--format={field}")
+
+    def until(self, state):
+        wait_until(lambda: self.show("%T") == state, f"the job to be {state}")
+
+    def release(self):
+        """Skip the two minutes for which a requeued job is held."""
+        self("on", "ctl", "scontrol", "update", f"JobId={self.job}", "StartTime=now")
+
+
+@pytest.fixture
+def slurm(lab, require):
+    require("slurmctld", "slurm-wlm munge iproute2", root=True)
+    folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # short, because it holds unix sockets
+    slurm = Slurm(lab, folder)
+    slurm("up", 4)
+    yield slurm
+    slurm("down")
+    shutil.rmtree(folder)
+
+
+def test_preemption_requeues_a_spare_takes_over_and_scancel_is_final(lab, slurm):
+    name = """it's "$(a)" #1 \\"""
+    slurm.submit("--nodes=2", "--spares=1", "--exclusive", "--job-name", name)
+    assert slurm.show("%j") == name
+    until_training(lab, 0)
+    slurm("on", "ctl", "sbatch", "--partition=high", "--nodes=4", "--exclusive", "--wrap=true")
+    slurm.until("PENDING")
+    (saved,) = lab.checkpoints()
+    slurm.release()
+    until_training(lab, 1)
+    assert lab.events("attached", attempt=1)[0]["step"] == saved
+
+    until_states(lab, n1="active", n2="active", n3="spare")
+    slurm("crash", "n2")
+    until_training(lab, 2)
+    assert lab.ledger("attempt_started")[-1]["nodes"] == ["n1", "n3"]
+
+    slurm("on", "ctl", "scancel", slurm.job)
+    wait_until(lambda: len(lab.ledger("ended")) == 2 and not any("goodput" in p.cmdline() for p in lab.processes()))
+    assert max(lab.checkpoints()) == lab.events("step")[-1]["step"] + 1
+    assert "Restarts=1" in slurm("on", "ctl", "scontrol", "show", "job", slurm.job)
+    report = lab.report()
+    assert [incident["kind"] for incident in report["incidents"]] == ["preemption", "node_lost", "preemption"]
+    assert report["seconds"]["waiting"] > 0
+
+
+def test_the_loss_of_the_batch_host_ends_in_a_requeue_without_it(lab, slurm):
+    slurm.submit("--nodes=2", "--spares=1")
+    until_training(lab, 0)
+    until_states(lab, n3="spare")
+    slurm("crash", "n1")
+    wait_until(lambda: slurm.show("%x") == "n1", "n1 to be excluded")
+    (saved,) = lab.checkpoints()
+    slurm("on", "ctl", "scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=as SlurmdTimeout would")
+    slurm.until("PENDING")
+    slurm.release()
+    wait_until(lambda: lab.reached(saved + 3), "the next allocation to train")
+    assert lab.ledger("attempt_started")[-1]["nodes"] == ["n2", "n3"]
+    assert lab.events("attached")[-1]["step"] == saved
+
+
+def test_a_job_of_one_minute_trains_and_then_requeues(lab, slurm):
+    slurm.submit("--time=1")
+    until_training(lab, 0)
+    slurm.until("PENDING")
+    assert lab.checkpoints() == [lab.events("step")[-1]["step"] + 1]
+    assert [(i["cause"], i["action"]) for i in lab.report()["incidents"]] == [("time_limit", "requeue")]
