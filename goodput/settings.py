@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from goodput.errors import UsageError
-from goodput.units import parse_duration, parse_size
+from goodput.units import parse_amount, parse_duration, parse_size
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -53,6 +53,12 @@ def _restart(text: str) -> str:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - Path.expanduser raises for `~nobody`
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text, re.IGNORECASE):
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return text
 
 
 def _name(text: str) -> str:
@@ -120,6 +126,11 @@ class Settings:
     metrics_host: str | None = _setting(
         _name, "HOST", "address that it listens on (default: loopback for a one-node job, else all)"
     )
+    metrics_targets: Path | None = _setting(
+        _path, "DIR", "where to write targets for Prometheus's file_sd (default: RUN_DIR/prometheus)"
+    )
+    gpu_hour_price: float | None = _setting(parse_amount, "PRICE", "what a GPU costs for an hour, for the report")
+    webhook: str | None = _setting(_url, "URL", "post each incident there, as JSON")
     restart: str = _setting(_restart, "warm|cold", "cold starts each worker as torchrun does", "warm")
 
 

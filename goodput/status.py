@@ -8,17 +8,15 @@ import contextlib
 import time
 import uuid
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from goodput.console import plural
 from goodput.errors import GoodputError, UsageError
-from goodput.ledger.events import Status
+from goodput.ledger.events import NodeState, Status
 from goodput.ledger.summary import Goodput, IncidentSummary
 from goodput.rundir import RunDir
 
-NodeState = Literal["active", "spare", "drained", "lost"]
 _INCIDENTS_SHOWN = 5
 
 

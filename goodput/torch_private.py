@@ -121,6 +121,7 @@ def numa_cpus(config: "LaunchConfig", local_rank: int) -> set[int]:
     assert config.numa_options is not None
     return _get_validated_logical_cpus_to_bind_to(gpu_index=local_rank, numa_options=config.numa_options)
 
+
 def flight_recorder_dumps() -> list[bytes]:
     """As JSON, which needs no stack traces and so no GIL. NCCL has a recorder of its own, where it is built in."""
     c10d = torch._C._distributed_c10d

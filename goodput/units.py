@@ -36,3 +36,10 @@ def format_duration(seconds: float) -> str:
 def format_size(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, len(_PREFIXES) - 1)
     return f"{size / 1024**power:.1f} {_PREFIXES[power]}iB" if power else f"{size} B"
+
+
+def parse_amount(text: str) -> float:
+    """A number above zero, such as `2.49` or `6.1e15`."""
+    if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", text.strip()) or not float(text):
+        raise ValueError("expected a number above zero, such as 2.49 or 6.1e15")
+    return float(text)

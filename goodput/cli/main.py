@@ -22,6 +22,11 @@ COMMANDS = {
     "report": "show where a run's time went, and its incidents",
     "diagnose": "name the cause and the culprit from any job's logs or dumps",
     "checkpoint": "list, verify or export stored checkpoints",
+    "trace": "break PyTorch profiler traces down by kernel",
+    "check": "test this node's GPUs, network, memory and storage",
+    "dashboards": "export or push Grafana dashboards and Prometheus rules",
+    "fleet": "score a cluster's reliability across runs",
+    "plan": "simulate a planned run: goodput, intervals and spares",
 }
 
 

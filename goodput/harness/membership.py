@@ -78,9 +78,8 @@ class Membership:
             if rendezvous and leave:
                 rendezvous.set_closed(leave.status)
             elif rendezvous:
-                say(
-                    f"{self._node.name} {'is cut off from the others' if office.cut_off else 'has been replaced as leader'}"
-                )
+                fate = "is cut off from the others" if office.cut_off else "has been replaced as leader"
+                say(f"{self._node.name} {fate}")
                 rendezvous.resign()
             if leave:
                 await office.see_off(leave)

@@ -29,6 +29,7 @@ class Hello(_Message, frozen=True):
     held: list[Held]
     drained: bool = False
     """An earlier leader has taken it out of use."""
+    gpus: int = 0
 
 
 class Beat(_Message, frozen=True):

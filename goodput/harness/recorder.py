@@ -2,13 +2,14 @@
 
 import threading
 import time
-from pathlib import Path
+from collections.abc import Callable
 
 from goodput.console import say
 from goodput.ledger import events
 from goodput.ledger.books import LEADER_KILLED
 from goodput.ledger.files import LedgerWriter, ledger_file
 from goodput.rundir import RunDir
+from goodput.settings import Settings
 
 _QUIET = 5.0
 
@@ -19,6 +20,8 @@ class Recorder:
         self.books = run_dir.read_books()
         self.lock = threading.Lock()
         self.epoch = epoch
+        self.listeners: list[Callable[[events.Event], None]] = []
+        """Called on the leader's loop with each event, so they must not block."""
         self._offset = time.time() - time.monotonic() if clock_offset is None else clock_offset
         self._writer = LedgerWriter(ledger_file(run_dir.ledger, epoch), on_error=say)
         self._written_at = time.monotonic()
@@ -32,8 +35,10 @@ class Recorder:
             self.books.apply(event)
         self._writer.append(event)
         self._written_at = time.monotonic()
+        for listener in self.listeners:
+            listener(event)
 
-    def launch(self, began: float, node: str, command: list[str], resume_from: Path | None, takeover: bool) -> None:
+    def launch(self, began: float, node: str, command: list[str], settings: Settings, takeover: bool) -> None:
         killed = self.books.began and self.books.status == "running" and not takeover
         step = self.books.step
         self.record(
@@ -43,7 +48,8 @@ class Recorder:
                 epoch=self.epoch,
                 node=node,
                 command=[word.encode(errors="replace").decode() for word in command],
-                resume_from=str(resume_from) if resume_from else None,
+                resume_from=str(settings.resume_from) if settings.resume_from else None,
+                gpu_hour_price=settings.gpu_hour_price,
                 takeover=takeover,
             )
         )

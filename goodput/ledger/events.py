@@ -15,6 +15,8 @@ IncidentKind = Literal[
     "crash", "hang", "desync", "node_lost", "gpu_fault", "straggler", "corruption", "preemption", "drain"
 ]
 Action = Literal["restart", "replace_node", "resize", "requeue", "stop", "none"]
+NodeState = Literal["active", "spare", "drained", "lost"]
+FlopsSource = Literal["given", "model_shape", "counted"]
 
 
 class _Event(msgspec.Struct, tag_field="event", frozen=True, kw_only=True, omit_defaults=True):
@@ -31,6 +33,15 @@ class Launched(_Event, tag="launched", frozen=True, kw_only=True):
     resume_from: str | None = None
     takeover: bool = False
     """The job was running, and this agent took the place of its leader."""
+    gpu_hour_price: float | None = None
+
+
+class NodeChanged(_Event, tag="node_changed", frozen=True, kw_only=True):
+    """Each leader names every node that it has. A launch that is no takeover starts with none."""
+
+    node: str
+    state: NodeState
+    gpus: int = 0
 
 
 class Waiting(_Event, tag="waiting", frozen=True, kw_only=True):
@@ -56,6 +67,20 @@ class Resumed(_Event, tag="resumed", frozen=True, kw_only=True):
     """How long the restore took, up to `time`."""
     counter_offset: int = 0
     """Steps in the optimizer's counter that are not the script's: DCP takes one to create the state."""
+
+
+class Rated(_Event, tag="rated", frozen=True, kw_only=True):
+    """What the steps of this attempt are worth, those already written included. All figures are job-wide."""
+
+    source: FlopsSource | None = None
+    flops_per_step: float | None = None
+    flops_per_token: float | None = None
+    """Given instead, where a step's tokens are recorded."""
+    tokens_per_step: float | None = None
+    """For steps that record none."""
+    peak_flops: float | None = None
+    peak_source: Literal["given", "table", "measured"] | None = None
+    device: str = ""
 
 
 class Worked(_Event, tag="worked", frozen=True, kw_only=True):
@@ -107,6 +132,15 @@ class Incident(_Event, tag="incident", frozen=True, kw_only=True):
     evidence: list[str] = []
 
 
+class Profiled(_Event, tag="profiled", frozen=True, kw_only=True):
+    step: int
+    folder: str
+    """Of the traces, relative to the run directory."""
+    reason: Literal["requested", "regression"]
+    shares: dict[str, float] = {}
+    """Of the device's time, summing to 1: matmul, other_compute, exposed_communication, memory, idle."""
+
+
 class Saving(_Event, tag="saving", frozen=True, kw_only=True):
     """The workers have gone, and the job holds its nodes only to write a checkpoint."""
 
@@ -121,14 +155,17 @@ class Ended(_Event, tag="ended", frozen=True, kw_only=True):
 
 Event = (
     Launched
+    | NodeChanged
     | Waiting
     | AttemptStarted
     | Resumed
+    | Rated
     | Worked
     | Snapshotted
     | Checkpointed
     | CheckpointFailed
     | Incident
+    | Profiled
     | Saving
     | Alive
     | Ended

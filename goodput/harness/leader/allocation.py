@@ -9,8 +9,8 @@ from goodput.console import say
 from goodput.harness.job import Job
 from goodput.harness.leader.cluster import Cluster
 from goodput.harness.loop import off_loop, spawn
-from goodput.harness.policy import LONG_ATTEMPT
 from goodput.ledger.books import Books
+from goodput.policy import LONG_ATTEMPT
 from goodput.scheduler import requeue, slurm
 
 _ASK_EVERY = 300.0  # a time limit can be changed while the job runs

@@ -22,13 +22,13 @@ from goodput.harness.leader.probes import Probes
 from goodput.harness.leader.saver import Saver
 from goodput.harness.leader.straggler_watch import StragglerWatch
 from goodput.harness.loop import spawn
-from goodput.harness.policy import Fault, Reach
 from goodput.harness.recorder import Recorder
 from goodput.harness.timeline import Timeline
 from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Outdated, Source, Taken
 from goodput.ledger.events import AttemptStarted, Incident
 from goodput.monitors.deadlines import Deadlines
 from goodput.monitors.stragglers import Straggler
+from goodput.policy import Fault, Reach
 
 _WAIT_FOR_A_CAUSE = 1.5
 _WAIT_FOR_ALL_TO_FINISH = 30.0

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from goodput.harness.messages import Exited, Failed
-from goodput.harness.policy import Fault
 from goodput.monitors.ranks import format_ranks
+from goodput.policy import Fault
 
 _SAME_MOMENT = 0.05
 

@@ -14,12 +14,12 @@ from goodput.harness.job import Job
 from goodput.harness.leader.blame import at_step
 from goodput.harness.leader.probes import Probes
 from goodput.harness.loop import off_loop, spawn
-from goodput.harness.policy import Fault
 from goodput.harness.progress import Row
 from goodput.monitors.deadlines import Deadlines
 from goodput.monitors.evidence import Sighting
 from goodput.monitors.hangs import Hang, Look, Stage, Stall
 from goodput.monitors.ranks import format_ranks
+from goodput.policy import Fault
 
 _POLL = 0.25
 _QUIET = 0.9  # rows come a few times a second, so a longer gap may be a stall

@@ -5,12 +5,12 @@ import sys
 import time
 from collections import OrderedDict
 
+from goodput import policy
 from goodput.checkpoint.cadence import Cadence
 from goodput.checkpoint.storage import CheckpointDir
 from goodput.console import plural, printable, say
 from goodput.errors import GoodputError
 from goodput.harness import messages as m
-from goodput.harness import policy
 from goodput.harness.job import Job
 from goodput.harness.leader import blame
 from goodput.harness.leader.allocation import Allocation
@@ -20,12 +20,12 @@ from goodput.harness.leader.saver import Saver
 from goodput.harness.leader.seating import Seating
 from goodput.harness.leader.sources import Sources
 from goodput.harness.leader.spares import Spares
-from goodput.harness.policy import Decision, Fault, History, Reach
 from goodput.harness.recorder import Recorder
 from goodput.harness.worker.protocol import Signalled, Warned
-from goodput.ledger.events import Action, Ended, Incident, IncidentKind, Saving, Status
+from goodput.ledger.events import Action, Ended, Incident, IncidentKind, NodeChanged, NodeState, Saving, Status
 from goodput.monitors.deadlines import Deadlines
-from goodput.status import NodeState, NodeStatus, Roster
+from goodput.policy import Decision, Fault, History, Reach
+from goodput.status import NodeStatus, Roster
 
 _WARNINGS_REMEMBERED = 256
 
@@ -47,6 +47,7 @@ class Leader:
         self._spares = Spares(cluster)
         self.allocation = Allocation(job, cluster, recorder.books)
         self._said: OrderedDict[str, None] = OrderedDict()
+        self._recorded: dict[str, NodeState] = {}
         self.beat = 0
         self.error: GoodputError | None = None
         cluster.on_report, cluster.on_lost = self._hear, self._lose
@@ -68,6 +69,7 @@ class Leader:
         self.beat += 1
         self._cluster.count_beat()
         self._recorder.keep_alive()
+        self._record_nodes()
         self._saver.write_if_due()
         if not self._context.stop_signal and (notice := self.allocation.notice()):
             self._plan_stop(signal.SIGTERM, "preemption", notice.cause, "requeue", f"{notice.headline}: stopping")
@@ -252,6 +254,15 @@ class Leader:
         )
         say(message)
         self._cluster.changes.notify()
+
+    def _record_nodes(self) -> None:
+        for node in self.roster(None).nodes:
+            if self._recorded.get(node.name) != node.state:
+                self._recorded[node.name], member = node.state, self._cluster.members.get(node.name)
+                gpus = member.hello.gpus if member else 0
+                self._recorder.record(
+                    NodeChanged(time=self._recorder.time(), node=node.name, state=node.state, gpus=gpus)
+                )
 
     def _record(self, fault: Fault, decision: Decision, noticed: float) -> None:
         self._recorder.record(

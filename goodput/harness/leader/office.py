@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from goodput.checkpoint.storage import CheckpointDir
 from goodput.console import say
-from goodput.dashboards import exporter
 from goodput.errors import GoodputError
 from goodput.harness import messages as m
 from goodput.harness.job import Job
 from goodput.harness.leader.cluster import Cluster
 from goodput.harness.leader.leader import Leader
+from goodput.harness.leader.outlets import Outlets
 from goodput.harness.lease import Lease, write_lease
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.recorder import Recorder
@@ -36,7 +36,7 @@ class Office:
         self._job, self._run_dir, self._cluster, self._recorder = job, run_dir, cluster, recorder
         checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
         self._leader = Leader(job, cluster, recorder, checkpoints, run_id)
-        self._metrics_url: str | None = None
+        self._outlets = Outlets(job, run_dir, recorder)
         self._roster: Roster | None = None
         self.cut_off = False
 
@@ -46,18 +46,12 @@ class Office:
 
     async def hold(self, began: float, host: str, predecessor: Predecessor | None) -> m.Leave | None:
         """Lead until the job ends. None if another agent has taken over, or this one is cut off and should let one."""
-        resume_from = self._job.settings.resume_from
-        self._recorder.launch(
-            began,
-            self._cluster.own_name,
-            sys.argv,
-            resume_from,
-            takeover=predecessor is not None,
-        )
+        self._recorder.launch(began, self._cluster.own_name, sys.argv, self._job.settings, predecessor is not None)
         with contextlib.ExitStack() as stack:
+            stack.callback(self._outlets.close)
             stack.callback(self._recorder.close)
-            self._serve_metrics(stack, host)
-            metrics = f"; metrics at {self._metrics_url}" if self._metrics_url else ""
+            self._outlets.open(host)
+            metrics = f"; metrics at {self._outlets.metrics_url}" if self._outlets.metrics_url else ""
             say(f"{'taking over' if predecessor else 'run directory'} {self._run_dir.path}{metrics}")
             leading = asyncio.create_task(
                 self._leader.lead((predecessor.name, predecessor.heard_at) if predecessor else None)
@@ -94,7 +88,7 @@ class Office:
     async def _tend_run_dir(self) -> None:
         """Returns if a later epoch exists."""
         while True:
-            roster = self._leader.roster(self._metrics_url)
+            roster = self._leader.roster(self._outlets.metrics_url)
             if (drains := await off_loop(lambda: self._visit(roster))) is None:  # noqa: B023 - awaited at once
                 return
             for node in drains:
@@ -112,15 +106,3 @@ class Office:
             write_roster(run_dir, roster)
             self._roster = roster
         return take_drain_requests(run_dir) if self._job.clustered else []
-
-    def _serve_metrics(self, stack: contextlib.ExitStack, advertised: str) -> None:
-        settings = self._job.settings
-        host = settings.metrics_host or ("127.0.0.1" if self._job.is_on_one_machine else "0.0.0.0")
-        collector = exporter.BooksCollector(self._recorder.books, self._recorder.lock)
-        try:
-            port = stack.enter_context(exporter.serve(collector, host, settings.metrics_port or 0))
-        except OSError as error:
-            say(f"cannot serve metrics on {host}:{settings.metrics_port or 0} ({error.strerror}); training goes on")
-            return
-        shown = advertised if host in ("0.0.0.0", "::") else host
-        self._metrics_url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/metrics"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from goodput.console import plural, say
 from goodput.harness.job import Job
 from goodput.harness.leader.cluster import Cluster
-from goodput.harness.policy import Nodes
 from goodput.harness.recorder import Recorder
 from goodput.ledger.events import Waiting
+from goodput.policy import Nodes
 from goodput.scheduler.pool import Size, seat
 
 

@@ -31,7 +31,7 @@ class Bookkeeper:
         self._leadership = run_dir.lead_alone(node)
         self.recorder = recorder = Recorder(run_dir, self._leadership.epoch)
         self.attempt = recorder.books.attempts
-        recorder.launch(began, node, sys.argv, settings.resume_from, takeover=False)
+        recorder.launch(began, node, sys.argv, settings, takeover=False)
         recorder.record(
             events.AttemptStarted(time=recorder.time(), attempt=self.attempt, nodes=[node], world_size=world.size)
         )

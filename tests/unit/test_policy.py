@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goodput.harness.policy import Fault, History, Nodes, Reach, decide
+from goodput.policy import Fault, History, Nodes, Reach, decide
 
 
 def fault(step=None, remedy="retry", node="n1", **fields):

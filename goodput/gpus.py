@@ -1,0 +1,40 @@
+"""What is known about one GPU at one moment. A field that the device does not support is None."""
+
+import msgspec
+
+
+class GpuReading(msgspec.Struct, frozen=True, kw_only=True):
+    uuid: str
+    index: int
+    """NVML's, which need not be CUDA's."""
+    name: str
+    rank: int | None = None
+    utilisation: float | None = None
+    """The share of time in which any kernel ran, from 0 to 1. A hung rank can read 1."""
+    tensor_activity: float | None = None
+    """From 0 to 1."""
+    memory_used: int | None = None
+    memory_total: int | None = None
+    watts: float | None = None
+    joules: float | None = None
+    """Since the driver was loaded."""
+    celsius: float | None = None
+    sm_hertz: float | None = None
+    max_sm_hertz: float | None = None
+    limits: tuple[str, ...] | None = None
+    """Why the clocks are held down now, from `LIMITS`."""
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    """Both since the driver was loaded."""
+    rows_remapped: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    nvlinks_up: int | None = None
+    nvlink_errors: int | None = None
+    xids: dict[int, int] = {}
+    """How often each Xid has come since the agent started."""
+    fault: str | None = None
+    """The cause, if the GPU must not be used."""
+
+
+LIMITS = ("power_cap", "hw_slowdown", "sw_thermal", "hw_thermal", "power_brake")
