@@ -156,7 +156,8 @@ class Rendezvous(RendezvousHandler):
             if self._term is None and time.monotonic() > next_probe:
                 self._check_run_dir_is_shared()
                 next_probe = time.monotonic() + 1
-            time.sleep(self._job.beat / 10)
+            # Every agent polls at once when a leader dies, and a shared file system has to bear that.
+            time.sleep(self._job.beat * min(max(self._job.config.max_nodes / 1024, 0.1), 1))
         holder = self._run_dir.holder(epoch) if epoch and self._term else None
         where = _spelt((holder.host, holder.port) if holder else self._job.endpoint or ("?", 0))
         raise GoodputError(f"no leader answered at {where} in {self._job.join_timeout:.0f} s")

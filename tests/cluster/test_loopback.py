@@ -3,7 +3,8 @@
 import json
 import signal
 
-from tests.cluster.machines import PATIENT, free_port, signal_tree, states, until_states, until_training
+from benchmarks.namespaces import signal_tree
+from tests.cluster.machines import PATIENT, free_port, states, until_states, until_training
 from tests.support.jobs import wait_until
 
 FOR_EVER = "--steps 1000000 --step-seconds 0.02"
@@ -55,7 +56,7 @@ def test_drain_shrink_and_grow(lab):
     worker = next(name for name, state in states(lab).items() if state == "active" and name != leader)
     dead, spare = sorted((n for n, state in states(lab).items() if state == "spare"), key=lambda n: n == leader)
 
-    signal_tree(agents[dead], signal.SIGKILL)
+    signal_tree(agents[dead].pid, signal.SIGKILL)
     until_states(lab, **{dead: "lost"})
     assert "no live node" in lab.goodput("drain", lab.run_dir, dead).wait(2)
     lab.goodput("drain", lab.run_dir, worker).wait()
@@ -65,7 +66,7 @@ def test_drain_shrink_and_grow(lab):
     assert steps == list(range(len(steps)))
 
     victim = next(name for name, state in states(lab).items() if state == "active" and name != leader)
-    signal_tree(agents[victim], signal.SIGKILL)
+    signal_tree(agents[victim].pid, signal.SIGKILL)
     until_training(lab, 2)
     agents |= c10d(lab, [dead], flags, FOR_EVER, port)  # repaired
     until_training(lab, 3)

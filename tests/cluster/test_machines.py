@@ -3,8 +3,9 @@
 import signal
 import time
 
+from benchmarks.namespaces import signal_tree
 from goodput.checkpoint.integrity import verify_checkpoint
-from tests.cluster.machines import PATIENT, signal_tree, states, until_states
+from tests.cluster.machines import PATIENT, states, until_states
 from tests.support.jobs import wait_until
 
 STEPS = 40
@@ -65,10 +66,10 @@ def test_a_partition_that_heals_and_a_frozen_leader_that_wakes_leave_one_job(lab
     machines.heal("n2")
     until_states(lab, n1="active", n2="spare", n3="active")
 
-    signal_tree(machines.agents["n1"], signal.SIGSTOP)
+    signal_tree(machines.agents["n1"].pid, signal.SIGSTOP)
     until_resumed(lab, 2)
     sealed = (lab.run_dir / "ledger" / "epoch-000001.jsonl").read_bytes()
-    signal_tree(machines.agents["n1"], signal.SIGCONT)
+    signal_tree(machines.agents["n1"].pid, signal.SIGCONT)
     until_states(lab, n1="spare", n2="active", n3="active")
     report = finish(lab, machines, ["n1", "n2", "n3"], unbroken)
     assert losses(report) == [("node_lost", ["n2"]), ("node_lost", ["n1"])]

@@ -24,7 +24,7 @@ from goodput.harness.leader.straggler_watch import StragglerWatch
 from goodput.harness.loop import spawn
 from goodput.harness.recorder import Recorder
 from goodput.harness.timeline import Timeline
-from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Outdated, Source, Taken
+from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Outdated, Returned, Source, Taken
 from goodput.ledger.events import AttemptStarted, Incident
 from goodput.monitors.deadlines import Deadlines
 from goodput.monitors.stragglers import Straggler
@@ -154,11 +154,12 @@ class Attempt:
             raise GoodputError(context.saver.fatal)
         if self._outdated:
             return "outdated"
-        # A script that does not attach dies of the signal that a drain sends it, which is no fault.
-        if not context.stop_signal and ((self._failures and not self._forwarded) or self._lost):
-            return await self._fault()
-        if not context.stop_signal and self._hang:
-            return self._hang
+        # A script that does not attach dies of the signal that it is sent, and a job that is saved has nothing to lose.
+        if not (context.stop_signal and (self._forwarded or self._last or self._left)):
+            if (self._failures and not self._forwarded) or self._lost:
+                return await self._fault()
+            if self._hang:
+                return self._hang
         finished = context.stop_signal is None or (self._all_exited_cleanly() and self._has_finished())
         return "finished" if finished else "stopped"
 
@@ -218,6 +219,8 @@ class Attempt:
                 self._taken(member, rank, note)
             case Left():
                 self._left = True
+            case Returned():
+                self._left, self._last = False, None
             case Outdated(variable):
                 self._outdated = True
                 self._context.warn(f"restarting cold: the script now sets {variable} differently")

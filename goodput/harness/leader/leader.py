@@ -25,14 +25,16 @@ from goodput.harness.worker.protocol import Signalled, Warned
 from goodput.ledger.events import Action, Ended, Incident, IncidentKind, NodeChanged, NodeState, Saving, Status
 from goodput.monitors.deadlines import Deadlines
 from goodput.policy import Decision, Fault, History, Reach
+from goodput.rundir import RunDir
 from goodput.status import NodeStatus, Roster
 
 _WARNINGS_REMEMBERED = 256
 
 
 class Leader:
-    def __init__(self, job: Job, cluster: Cluster, recorder: Recorder, checkpoints: CheckpointDir, run_id: str) -> None:
-        self._job, self._cluster, self._recorder = job, cluster, recorder
+    def __init__(self, job: Job, cluster: Cluster, recorder: Recorder, run_dir: RunDir, run_id: str) -> None:
+        self._job, self._cluster, self._recorder, self._run_dir = job, cluster, recorder, run_dir
+        checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
         self._saver = Saver(job.settings, checkpoints, run_id, cluster, recorder, self._warn)
         self._sources = Sources(checkpoints, run_id, cluster, self._saver, recorder)
         self._seating = Seating(job, cluster, recorder)
@@ -133,14 +135,14 @@ class Leader:
         return "stopped" if context.stop_signal else None
 
     def _recover(self, fault: Fault, reach: Reach, noticed: float) -> Status | None:
+        if self._context.stop_signal:
+            self._show(fault, Decision("stop", "stopping with the newest snapshot", self._history), noticed)
+            return "stopped"
         pool = self._seating.without(fault.nodes)
         decision = policy.decide(fault, reach, self._history, pool, self._job.settings.max_restarts)
         self._history, self._cold = decision.history, decision.cold
         self._interrupted_at = fault.began or noticed
-        self._record(fault, decision, noticed)
-        if fault.traceback and self._is_news(f"traceback {fault.signature}"):
-            sys.stderr.write(printable(fault.traceback))
-        say(f"{fault.headline}; {decision.reason}")
+        self._show(fault, decision, noticed)
         for member in (self._cluster.members.get(name) for name in fault.nodes):
             if member and member.state == "ready" and decision.retire:
                 self._cluster.retire(member)
@@ -186,8 +188,9 @@ class Leader:
             say("the newest state is not on storage; it stays in this machine's memory for the same command to resume")
             status = "failed"
         elif status == "stopped":
-            step = self._saver.durable[0]
-            say(f"stopped{f' with step {step} saved' if step >= 0 else ''}; run the same command to resume")
+            step, named = self._saver.durable[0], self._job.settings.run_dir or self._job.run_name
+            how = "run the same command to resume" if named else f"to resume, add --run-dir {self._run_dir.path}"
+            say(f"stopped{f' with step {step} saved' if step >= 0 else ''}; {how}")
         recorder.record(Ended(time=recorder.time(), status=status))
         return m.Leave(status, keep_snapshots=not saved)
 
@@ -264,7 +267,7 @@ class Leader:
                     NodeChanged(time=self._recorder.time(), node=node.name, state=node.state, gpus=gpus)
                 )
 
-    def _record(self, fault: Fault, decision: Decision, noticed: float) -> None:
+    def _show(self, fault: Fault, decision: Decision, noticed: float) -> None:
         self._recorder.record(
             Incident(
                 time=self._recorder.time(noticed),
@@ -279,6 +282,9 @@ class Leader:
                 evidence=fault.evidence,
             )
         )
+        if fault.traceback and self._is_news(f"traceback {fault.signature}"):
+            sys.stderr.write(printable(fault.traceback))
+        say(f"{fault.headline}; {decision.reason}")
 
     def _warn(self, text: str) -> None:
         """Many ranks, and many attempts, say the same thing with other numbers in it."""

@@ -5,7 +5,6 @@ import contextlib
 import sys
 from dataclasses import dataclass
 
-from goodput.checkpoint.storage import CheckpointDir
 from goodput.console import say
 from goodput.errors import GoodputError
 from goodput.harness import messages as m
@@ -34,8 +33,7 @@ class Predecessor:
 class Office:
     def __init__(self, job: Job, run_dir: RunDir, run_id: str, cluster: Cluster, recorder: Recorder) -> None:
         self._job, self._run_dir, self._cluster, self._recorder = job, run_dir, cluster, recorder
-        checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
-        self._leader = Leader(job, cluster, recorder, checkpoints, run_id)
+        self._leader = Leader(job, cluster, recorder, run_dir, run_id)
         self._outlets = Outlets(job, run_dir, recorder)
         self._roster: Roster | None = None
         self.cut_off = False

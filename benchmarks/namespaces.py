@@ -1,0 +1,73 @@
+"""Machines on one host: network namespaces on a private bridge, each with its own name and /dev/shm. Needs root."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+
+import psutil
+
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "eth0", "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+_BOOT = 'mount -t tmpfs tmpfs /dev/shm && mount --bind "$0" /etc/hosts && hostname "$1" && shift && exec "$@"'
+_CUT = """
+table inet cut {
+    chain inward { type filter hook input priority 0; iifname eth0 drop; }
+    chain outward { type filter hook output priority 0; oifname eth0 drop; }
+}
+"""
+
+
+class Network:
+    """Machine `nK` is 10.0.0.K. No namespace has a route to anywhere else."""
+
+    def __init__(self, folder: Path) -> None:
+        self._prefix, self._hosts = f"goodput-{uuid.uuid4().hex[:8]}", folder / "hosts"
+        self._made: list[str] = []
+        self._hosts.write_text("127.0.0.1 localhost\n" + "".join(f"10.0.0.{k} n{k}\n" for k in range(1, 10)))
+        self._add("switch")
+        self._on("switch", "ip link add bridge0 up type bridge")
+
+    def boot(self, name: str) -> list[str]:
+        """The words that run a command on that machine, with an empty memory. Give it `ENVIRONMENT`."""
+        if name not in self._made:
+            self._add(name)
+            self._on("switch", f"ip link add {name} up master bridge0 type veth peer eth0 netns {self._prefix}-{name}")
+            for step in (f"addr add 10.0.0.{name[1:]}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                self._on(name, f"ip {step}")
+        return [*self._inside(name), "unshare", "--mount", "--uts", "sh", "-c", _BOOT, str(self._hosts), name]
+
+    def cut_off(self, name: str) -> None:
+        self._on(name, "nft -f -", _CUT)
+
+    def heal(self, name: str) -> None:
+        self._on(name, "nft flush ruleset")
+
+    def close(self) -> None:
+        for name in self._made:
+            _run(["ip", "netns", "delete", f"{self._prefix}-{name}"])
+
+    def _add(self, name: str) -> None:
+        _run(["ip", "netns", "add", f"{self._prefix}-{name}"])
+        self._made.append(name)
+
+    def _inside(self, name: str) -> list[str]:
+        return ["ip", "netns", "exec", f"{self._prefix}-{name}"]
+
+    def _on(self, name: str, command: str, stdin: str = "") -> None:
+        _run([*self._inside(name), *command.split()], stdin)
+
+
+def signal_tree(pid: int, number: int) -> None:
+    """Signal a process and all that it started. They are frozen first, so that none sees another go."""
+    root = psutil.Process(pid)
+    tree = [root, *root.children(recursive=True)]
+    for each in (signal.SIGSTOP, number):
+        for process in tree:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(each)
+
+
+def _run(words: list[str], stdin: str = "") -> None:
+    subprocess.run(words, input=stdin, text=True, check=True, env=os.environ | ENVIRONMENT)
