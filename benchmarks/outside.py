@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 _JOB = Path(__file__).with_name("ddp_job.py")
-_PATIENCE = 120
+PATIENCE = 120
 
 
 class Step(NamedTuple):
@@ -24,27 +24,27 @@ class Step(NamedTuple):
     at: float
 
 
-class Job:
-    def __init__(self, launcher: str, saving: str, folder: Path, flags: Sequence[str], steps: int) -> None:
+def command(launcher: str, folder: Path, flags: Sequence[str], saving: str, steps: int = 10**9) -> list[str]:
+    words = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "goodput", "run", f"--run-dir={folder / 'run'}"]
+    if launcher == "torchrun":
+        # With its shared store, which is the default, about half of its gloo restarts dial dead ports.
+        words[2:] = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", sys.executable, "-m", "torch.distributed.run"]
+    return [*words, "--max-restarts=99", *flags, str(_JOB), str(folder), f"--saving={saving}", f"--steps={steps}"]
+
+
+class Steps:
+    """What the job's two ranks tell the pipe in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         os.mkfifo(folder / "steps")
         self._pipe = os.fdopen(os.open(folder / "steps", os.O_RDWR), "rb", buffering=0)
         self._lines: list[bytes] = []
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        command = ["goodput", "run", f"--run-dir={folder / 'run'}"]
-        if launcher == "torchrun":
-            # With its shared store, which is the default, about half of its gloo restarts dial dead ports.
-            command, environment = ["torch.distributed.run"], environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        command += ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=99", *flags]
-        command += [str(_JOB), str(folder), f"--saving={saving}", f"--steps={steps}"]
-        self.began = time.monotonic()
-        with (folder / "output").open("wb") as log:
-            self.process = subprocess.Popen([sys.executable, "-m", *command], env=environment, stdout=log, stderr=log)
 
     def next_step(self) -> Step:
         if not self._lines:
-            if not select.select([self._pipe], [], [], _PATIENCE)[0]:
-                raise TimeoutError(f"no step for {_PATIENCE} s:\n{(self.folder / 'output').read_text()}")
+            if not select.select([self._pipe], [], [], PATIENCE)[0]:
+                raise TimeoutError(f"no step for {PATIENCE} s:\n{(self.folder / 'output').read_text()}")
             self._lines, self._read_at = self._pipe.read(1 << 16).splitlines(), time.monotonic()
         pid, rank, number = map(int, self._lines.pop(0).split())
         return Step(pid, rank, number, self._read_at)
@@ -61,6 +61,22 @@ class Job:
         return step
 
     def close(self) -> None:
+        self._pipe.close()
+
+
+class Job(Steps):
+    """On one node."""
+
+    def __init__(self, launcher: str, saving: str, folder: Path, flags: Sequence[str], steps: int) -> None:
+        super().__init__(folder)
+        flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *flags]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        self.began = time.monotonic()
+        with (folder / "output").open("wb") as log:
+            words = command(launcher, folder, flags, saving, steps)
+            self.process = subprocess.Popen(words, env=environment, stdout=log, stderr=log)
+
+    def close(self) -> None:
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
@@ -69,7 +85,7 @@ class Job:
                 launcher = psutil.Process(self.process.pid)
                 for process in [*launcher.children(recursive=True), launcher]:
                     process.kill()
-        self._pipe.close()
+        super().close()
 
 
 @contextlib.contextmanager

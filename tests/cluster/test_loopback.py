@@ -121,3 +121,17 @@ def test_a_node_with_a_hardware_fault_is_retired(lab, unbroken):
     for agent in agents:
         agent.wait()
     assert lab.digests() == unbroken(40)
+
+
+def test_without_a_spare_the_job_waits_a_bounded_time_and_stops_with_the_lost_nodes_state_saved(lab):
+    shim = "import socket\nsocket.getfqdn = socket.gethostname = lambda *_: 'nowhere.invalid'\n"
+    unresolvable = {"PYTHONPATH": str(lab.script(shim, "site/sitecustomize.py").parent)}
+    port, flags = free_port(), f"--nnodes 2 --rdzv-conf {PATIENT},join_timeout=15"
+    agents = c10d(lab, "ab", flags, FOR_EVER, port, unresolvable)
+    until_training(lab, 0, steps=60)
+    leader = agents.pop(lab.ledger("launched")[0]["node"])
+    signal_tree(agents.popitem()[1].pid, signal.SIGKILL)
+    assert "only 1 node of 2 joined in time" in leader.wait(75)
+    (saved,) = lab.checkpoints()
+    assert saved > 0
+    assert lab.report()["seconds"]["waiting"] > 14

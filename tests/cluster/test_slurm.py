@@ -1,6 +1,7 @@
 """Jobs on a real Slurm cluster of four nodes."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -109,3 +110,17 @@ def test_a_job_of_one_minute_trains_and_then_requeues(lab, slurm):
     slurm.until("PENDING")
     assert lab.checkpoints() == [lab.events("step")[-1]["step"] + 1]
     assert [(i["cause"], i["action"]) for i in lab.report()["incidents"]] == [("time_limit", "requeue")]
+
+
+def test_in_a_script_of_ones_own_a_broken_node_is_drained_and_left_out_of_the_next_allocation(lab, slurm):
+    fault = "ecc,rank=1,attempt=0,step=20"
+    command = [*GOODPUT, "run", TRAINER, f"--out={lab.out}", "--steps=1000000", "--step-seconds=0.05", "--fault", fault]
+    settings = f"GOODPUT_SLURM_DRAIN=1 GOODPUT_RUN_DIR={lab.run_dir} GOODPUT_SNAPSHOT_EVERY=1 PET_RDZV_CONF={PATIENT}"
+    script = lab.script(f"#!/bin/bash\nexport {settings}\nsrun {shlex.join(map(str, command))}\n", "job.sh")
+    slurm.job = slurm("on", "ctl", "sbatch", "--parsable", "--partition=low", "--nodes=2", "--requeue", script)
+    wait_until(lambda: slurm.show("%x") == "n2", "n2 to be excluded")
+    assert lab.checkpoints() == [20]
+    assert "goodput: " in slurm("on", "ctl", "sinfo", "--noheader", "--nodes=n2", "--format=%E")
+    assert [(i["kind"], i["nodes"], i["action"]) for i in lab.report()["incidents"]] == [
+        ("gpu_fault", ["n2"], "requeue")
+    ]

@@ -155,7 +155,7 @@ class Attempt:
         if self._outdated:
             return "outdated"
         # A script that does not attach dies of the signal that it is sent, and a job that is saved has nothing to lose.
-        if not (context.stop_signal and (self._forwarded or self._last or self._left)):
+        if not (context.stop_signal and (self._forwarded or self._last)):
             if (self._failures and not self._forwarded) or self._lost:
                 return await self._fault()
             if self._hang:
@@ -274,6 +274,7 @@ class Attempt:
             if context.stop_signal or self._has_finished():
                 saving = spawn(context.saver.make_durable())  # while the workers wind down
                 if number == signal.SIGINT and self._has_finished():
+                    self._forwarded = True
                     self._cluster.tell(self.seats, m.Forward(number))
                 await self._until(lambda: False, grace)
                 saving.cancel()

@@ -1,0 +1,199 @@
+"""The real rendezvous, heartbeats and leader, with hundreds of agents that have no workers, on a real store.
+
+Target: nothing grows faster than the node count. The agents are tasks in a few processes; the leader and the
+node that dies each have a process of their own.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import resource
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from torch.distributed import Store
+
+from benchmarks.outside import print_table
+from goodput.harness import messages as m
+from goodput.harness.job import Job, parse
+from goodput.harness.membership import Membership
+from goodput.harness.rendezvous import Rendezvous, interface_for
+from goodput.rundir import RunDir
+from goodput.status import read_roster
+
+SIZES = (256, 1024)
+_CROWDS = 4
+_SPARES = 2
+_ATTEMPTS = 8
+_PATIENCE = 300
+
+
+class Tally(ctypes.Structure):
+    """One process's counts, in memory that the benchmark shares."""
+
+    _fields_ = (("operations", ctypes.c_int64), ("starts", ctypes.c_int64 * _ATTEMPTS))
+
+
+class Figures(NamedTuple):
+    operations_per_second: float
+    leader_cpu: float
+    node_failover: float
+    node_operations: int
+    leader_failover: float
+    leader_operations: int
+
+
+class EmptyNode:
+    """Obeys every order at once."""
+
+    def __init__(self, seat: int, tally: Tally) -> None:
+        self.name, self.host = f"n{seat}", "127.0.0.1"
+        self.send: Callable[[m.Report], None] = lambda _: None
+        self._seat, self._tally = seat, tally
+
+    def hello(self) -> m.Hello:
+        return m.Hello(1, self._seat, None, [])
+
+    def receive(self, down: m.Down) -> None:
+        if isinstance(down.order, m.Start):
+            self._tally.starts[down.order.attempt] += 1
+        if down.ticket is not None:
+            reply = m.Reply(down.ticket, (self.host, 1) if isinstance(down.order, m.OpenStore) else None)
+            asyncio.get_running_loop().call_soon(self.send, reply)
+
+    def stand_down(self) -> None:
+        pass
+
+
+def _count_store_operations(tally: Tally) -> None:
+    def counted(operation: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            tally.operations += 1
+            return operation(*args)
+
+        return call
+
+    for name in ("queue_push", "queue_pop", "set", "get", "check"):
+        setattr(Store, name, counted(getattr(Store, name)))
+
+
+def _be_agents(job: Job, run_dir: RunDir, seats: Sequence[int], tally: Tally) -> None:
+    async def agent(seat: int) -> None:
+        node, began = EmptyNode(seat, tally), time.monotonic()
+        rendezvous = Rendezvous(job, run_dir, run_id, node.name, interface_for(job), began)
+        await Membership(job, run_dir, run_id, node, began).take_part(rendezvous)
+
+    async def agents() -> None:
+        await asyncio.gather(*map(agent, seats))
+
+    os.dup2(os.open(run_dir.path / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    _count_store_operations(tally)
+    run_id = run_dir.create()
+    asyncio.run(agents())
+
+
+class Swarm:
+    def __init__(self, nodes: int, beat: float, run_dir: RunDir) -> None:
+        self._nodes, self._run_dir = nodes, run_dir
+        self._processes: list[BaseProcess] = []
+        self._tallies: list[Tally] = []
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            flags = [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"]
+        flags += [f"--rdzv-conf=keep_alive_interval={beat}", f"--run-dir={run_dir.path}", "--no-python"]
+        self._job = parse([*flags, "true"])
+
+    def add(self, seats: Sequence[int]) -> BaseProcess:
+        context = multiprocessing.get_context("fork")
+        self._tallies.append(context.RawValue(Tally))
+        process = context.Process(target=_be_agents, args=(self._job, self._run_dir, seats, self._tallies[-1]))
+        self._processes.append(process)
+        process.start()
+        return process
+
+    @property
+    def operations(self) -> int:
+        return sum(tally.operations for tally in self._tallies)
+
+    def until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError((self._run_dir.path / "output").read_text()[-3000:])
+            time.sleep(0.01)
+
+    def until_started(self, attempt: int) -> None:
+        self.until(lambda: sum(tally.starts[attempt] for tally in self._tallies) == self._nodes)
+
+    def fail_over(self, victim: BaseProcess, attempt: int) -> tuple[float, int]:
+        """The seconds and the store operations until every seat has been told to start again."""
+        began, before = time.monotonic(), self.operations
+        victim.kill()
+        self.until_started(attempt)
+        return time.monotonic() - began, self.operations - before
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+@contextlib.contextmanager
+def _descriptors() -> Iterator[None]:
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def measure(nodes: int, beat: float = 0.5, watch: float = 10.0) -> Figures:
+    with (
+        _descriptors(),
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Swarm(nodes, beat, run_dir := RunDir(Path(folder)))) as swarm,
+    ):
+        leader = swarm.add([0])
+        swarm.until(run_dir.newest_epoch)
+        victim = swarm.add([1])
+        for crowd in range(_CROWDS):
+            swarm.add(range(2 + crowd, nodes + _SPARES, _CROWDS))
+        swarm.until_started(0)
+        swarm.until(lambda: len(read_roster(run_dir).nodes) == nodes + _SPARES)
+
+        cpu_times = psutil.Process(leader.pid).cpu_times
+        used, before = sum(cpu_times()[:2]), swarm.operations
+        time.sleep(watch)
+        steady = (swarm.operations - before) / watch, (sum(cpu_times()[:2]) - used) / watch
+        figures = Figures(*steady, *swarm.fail_over(victim, 1), *swarm.fail_over(leader, 2))
+        # Else the figures would include the recovery from a false alarm.
+        lost = [incident.nodes for incident in run_dir.read_books().incidents]
+        assert all(nodes in (["n0"], ["n1"]) for nodes in lost), lost
+        return figures
+
+
+def main() -> None:
+    small, large = (measure(nodes) for nodes in SIZES)
+    names = {
+        "Store operations a second, at rest": "{:,.0f}",
+        "The leader's CPU at rest, its store included": "{:.0%} of a core",
+        "A node dies: until every seat is told to start": "{:.2f} s",
+        "Store operations meanwhile": "{:,}",
+        "The leader dies: until every seat is told to start": "{:.2f} s",
+        "Store operations meanwhile ": "{:,}",
+    }
+    rows = [
+        [name.strip(), shape.format(few), shape.format(many), f"{many / few:.1f}x"]
+        for (name, shape), few, many in zip(names.items(), small, large, strict=True)
+    ]
+    print_table(["", *(f"{nodes:,} nodes" for nodes in SIZES), f"Growth, for {SIZES[1] // SIZES[0]}x"], *rows)
+
+
+if __name__ == "__main__":
+    main()

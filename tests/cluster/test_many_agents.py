@@ -1,0 +1,12 @@
+"""The rendezvous and the heartbeats, with more agents than real workers would allow."""
+
+import json
+import sys
+
+
+def test_sixty_four_agents_outlive_a_node_and_then_their_leader(lab):
+    code = "import json, benchmarks.scale as s; print(json.dumps(s.measure(64, beat=1, watch=2)._asdict()))"
+    output = lab.start(sys.executable, "-c", code, env={"PYTHONPATH": __file__.rpartition("/tests/")[0]}).wait()
+    figures = json.loads(output.splitlines()[-1])
+    # A beat and its answer are each one push and one pop.
+    assert 0 < figures["operations_per_second"] <= 8 * 66
