@@ -1,0 +1,80 @@
+"""The Triton kernels beside what the same GPU can do. Targets: 85% of its read bandwidth, and 85% of cuBLAS.
+
+python -m benchmarks.kernels [--gib 4] [--size 8192]
+
+Without a GPU it measures only the checksum's PyTorch path, beside the copy that a snapshot makes.
+"""
+
+import argparse
+from collections.abc import Callable
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from benchmarks.outside import print_table
+from goodput.kernels import probes
+from goodput.kernels.checksum import checksums
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Of one call among ten in a row, so that a GPU does not wait for Python."""
+    work()
+    return median(probes.seconds(lambda: [work() for _ in range(10)], device) for _ in range(5)) / 10
+
+
+def model_like(memory: Tensor) -> list[Tensor]:
+    """150 large tensors that end in the middle of a block, and as many small ones."""
+    large = (len(memory) // 150 - 1024) // 4 * 4
+    return list(memory[: 150 * (large + 1024)].split_with_sizes([large, 1024] * 150))
+
+
+def row(name: str, rate: float, peer: str, peer_rate: float, unit: str) -> list[str]:
+    scale = {"GB/s": 1e9, "TFLOP/s": 1e12}[unit]
+    return [name, f"{rate / scale:,.1f} {unit}", f"{peer}: {peer_rate / scale:,.1f} {unit}", f"{rate / peer_rate:.0%}"]
+
+
+def checksum_rows(memory: Tensor, peer: str, peer_rate: float) -> list[list[str]]:
+    def rate(tensors: list[Tensor]) -> float:
+        return sum(tensor.nbytes for tensor in tensors) / seconds(lambda: checksums(tensors), memory.device)
+
+    cases = {"one tensor": [memory], "300 tensors": model_like(memory)}
+    return [row(f"Checksum, {name}", rate(tensors), peer, peer_rate, "GB/s") for name, tensors in cases.items()]
+
+
+def gpu_rows(size: int, matrix_size: int) -> list[list[str]]:
+    device = torch.device("cuda", 0)
+    probed = probes.memory_probe(device, size, use_triton=True)
+    memory = torch.rand(size // 4, device=device)
+    summing = memory.nbytes / seconds(memory.sum, device)
+    assert probed.read_rate and not probed.wrong_words
+    rows = checksum_rows(memory, "the faster of `torch.sum` and the memory probe", max(summing, probed.read_rate))
+    rows.append(row("Memory probe, reading", probed.read_rate, "`torch.sum`", summing, "GB/s"))
+
+    left, right = probes.operands(device, matrix_size)
+    out, multiply = torch.empty_like(left, dtype=torch.float32), probes.multiplier(device, use_triton=True)
+    ours = seconds(lambda: multiply(left, right, out), device)
+    assert not probes.wrong_rows(left, right, out)
+    cublas, flops = seconds(lambda: left @ right.T, device), 2 * matrix_size**3
+    return [*rows, row("Matmul probe", flops / ours, "cuBLAS", flops / cublas, "TFLOP/s")]
+
+
+def cpu_rows(size: int) -> list[list[str]]:
+    torch.set_num_threads(1)  # as a worker has
+    memory, snapshot = torch.rand(2, size // 4)
+    return checksum_rows(memory, "a copy", memory.nbytes / seconds(lambda: snapshot.copy_(memory), memory.device))
+
+
+def main() -> None:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gib", type=float, default=4 if gpu else 0.25)
+    parser.add_argument("--size", type=int, default=8192, help="of the matrices")
+    args = parser.parse_args()
+    size = int(args.gib * 2**30)
+    rows = gpu_rows(size, args.size) if gpu else cpu_rows(size)
+    print_table([torch.cuda.get_device_name() if gpu else "One CPU core; no GPU", "Rate", "Beside", "Ratio"], *rows)
+
+
+if __name__ == "__main__":
+    main()
