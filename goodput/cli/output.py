@@ -6,8 +6,8 @@ import json
 import msgspec
 
 
-def add_format_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=["text", "json"], default="text", type=str.lower)
+def add_format_flag(parser: argparse.ArgumentParser, *others: str) -> None:
+    parser.add_argument("--format", choices=["text", "json", *others], default="text", type=str.lower)
 
 
 def as_json(value: object) -> str:

@@ -7,6 +7,7 @@ from goodput.cli.output import add_format_flag, as_json
 from goodput.dashboards.text import render
 from goodput.errors import UsageError
 from goodput.rundir import RunDir
+from goodput.units import parse_amount
 
 
 def main(argv: list[str]) -> int:
@@ -16,9 +17,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
     add_format_flag(parser)
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="write to FILE instead of stdout")
+    parser.add_argument(
+        "--gpu-hour-price", metavar="PRICE", help="what a GPU costs for an hour (default: as given to the run)"
+    )
     args = parser.parse_args(argv)
+    price = None if args.gpu_hour_price is None else _price(args.gpu_hour_price)
 
-    summary = RunDir(args.run_dir).books_for_report().summary()
+    books = RunDir(args.run_dir).books_for_report()
+    books.gpu_hour_price = price or books.gpu_hour_price
+    summary = books.summary()
     text = as_json(summary) if args.format == "json" else render(summary)
     if args.output is None:
         print(text)
@@ -28,3 +35,10 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise UsageError(f"cannot write {args.output} ({error.strerror})") from error
     return 0
+
+
+def _price(text: str) -> float:
+    try:
+        return parse_amount(text)
+    except ValueError as error:
+        raise UsageError(f"--gpu-hour-price is {text[:80]!r}: {error}") from error

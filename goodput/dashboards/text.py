@@ -1,6 +1,8 @@
 """The report as text for a terminal."""
 
-from goodput.console import plural, printable
+from goodput.console import printable
+from goodput.dashboards import phrases
+from goodput.dashboards.phrases import amount, percent
 from goodput.ledger.summary import IncidentSummary, Summary
 from goodput.units import format_duration
 
@@ -9,29 +11,55 @@ _INCIDENTS_SHOWN = 20
 
 
 def render(summary: Summary) -> str:
-    lost = "lost unknown" if summary.steps.lost is None else f"{summary.steps.lost:,} lost"
-    lines = [
-        f"Run {summary.status}: {plural(summary.steps.completed, 'step')} ({lost}) "
-        f"in {format_duration(summary.wall_seconds)}, {plural(summary.attempts, 'attempt')}",
-        "",
-        f"Runtime goodput     {_percent(summary.goodput.runtime):>6}  of the time held went into kept steps",
-        f"Scheduling goodput  {_percent(summary.goodput.scheduling):>6}  of the wall time had enough nodes",
-    ]
-    if summary.steps.lost is None:
-        lines.append("The optimizer has no step counter, so steps that were done again count as productive.")
+    lines = [f"Run {summary.status}: {phrases.outcome(summary)}", "", *_headline(summary)]
     lines += _table("Time", summary.seconds, summary.wall_seconds)
     lines += _table("Phases", summary.phases, summary.wall_seconds)
+    if (profile := summary.profile) and (shares := profile.waterfall or profile.shares):
+        title = "From peak to achieved" if profile.waterfall else "Device time"
+        lines += ["", f"{title} (profile at step {profile.step})"]
+        lines += [f"  {name:<22}{percent(share):>8}  {_bar(share)}".rstrip() for name, share in shares.items()]
+    if money := summary.cost.money:
+        lines += ["", f"{'Cost':<14}{'GPU-hours':>12}{'money':>12}"]
+        lines += [
+            f"  {name:<12}{amount(summary.cost.gpu_hours[name]):>12}{amount(value):>12}"
+            for name, value in sorted(money.items(), key=lambda row: -row[1])
+            if value
+        ]
     if summary.incidents:
         lines += ["", "Incidents"]
         if (earlier := len(summary.incidents) - _INCIDENTS_SHOWN) > 0:
             lines.append(f"  {earlier:,} earlier ones are in --format json")
         for incident in summary.incidents[-_INCIDENTS_SHOWN:]:
             lines += _incident(incident)
+    if summary.advice:
+        lines += ["", "What to change (estimates)"]
+        for advice in summary.advice:
+            lines += [f"  {advice.change}", f"    {phrases.gain(advice, summary)}"]
     return printable("\n".join(lines))
 
 
-def _percent(ratio: float | None) -> str:
-    return "n/a" if ratio is None else f"{ratio:.1%}"
+def _headline(summary: Summary) -> list[str]:
+    goodput = summary.goodput
+    rows = [
+        ("Runtime goodput", percent(goodput.runtime), "of the time held went into kept steps"),
+        ("Scheduling goodput", percent(goodput.scheduling), "of the wall time had enough nodes"),
+    ]
+    if flops := phrases.flops(summary):
+        rows.append(("Program goodput", percent(goodput.program), f"MFU: {flops}"))
+    if goodput.overall is not None:
+        rows.append(("Overall goodput", percent(goodput.overall), "the product of the three"))
+    if (tokens := summary.tokens) and tokens.per_second:
+        rows.append(("Tokens a second", phrases.scaled(tokens.per_second), f"{tokens.total:,.0f} in kept steps"))
+    lines = [f"{name:<20}{figure:>6}  {meaning}" for name, figure, meaning in rows]
+    if summary.cost.basis == "gpus" or summary.cost.total is not None:
+        lines.append(f"{'Cost':<20}{phrases.costs(summary)}")
+    if summary.steps.lost is None:
+        lines.append("The optimizer has no step counter, so steps that were done again count as productive.")
+    return lines
+
+
+def _bar(share: float) -> str:
+    return "#" * round(_BAR * min(share, 1))
 
 
 def _table(title: str, seconds: dict[str, float], wall: float) -> list[str]:
@@ -40,25 +68,18 @@ def _table(title: str, seconds: dict[str, float], wall: float) -> list[str]:
         return []
     width = max(12, *(len(name) for name, _ in rows))
     return ["", title] + [
-        f"  {name:<{width}}{format_duration(value):>10}{value / wall:>8.1%}  "
-        f"{'#' * round(_BAR * min(value / wall, 1))}".rstrip()
+        f"  {name:<{width}}{format_duration(value):>10}{value / wall:>8.1%}  {_bar(value / wall)}".rstrip()
         for name, value in rows
     ]
 
 
 def _incident(incident: IncidentSummary) -> list[str]:
     what = f"{incident.kind} ({incident.cause})"
-    if incident.ranks:
-        what += f" of rank {', '.join(map(str, incident.ranks))}"
-    if incident.nodes:
-        what += f" on {', '.join(incident.nodes)}"
+    if culprit := phrases.culprit(incident):
+        what += f" {'of' if incident.ranks else 'on'} {culprit}"
     if incident.step is not None:
         what += f" at step {incident.step}"
-    outcome: list[str] = [incident.action]
-    if incident.downtime_seconds:
-        outcome.append(f"{format_duration(incident.downtime_seconds)} down")
-    if incident.steps_lost is not None and incident.action != "none":
-        outcome.append(f"{plural(incident.steps_lost, 'step')} lost")
-    # The first line of each piece of evidence is its headline; the JSON report has the rest.
-    headlines = [text.partition("\n")[0] for text in incident.evidence if not text.startswith("Traceback")]
-    return [f"  {what}: {', '.join(outcome)}", *(f"    {line}" for line in headlines)]
+    # The first line of each piece of evidence is its headline; the other formats have the rest.
+    details = [text.partition("\n")[0] for text in incident.evidence if not text.startswith("Traceback")]
+    details += filter(None, [phrases.parts(incident)])
+    return [f"  {what}: {phrases.consequence(incident)}", *(f"    {line}" for line in details)]

@@ -5,13 +5,16 @@ Seconds move between categories afterwards (a rollback, a warm-up) but are never
 why the categories sum to the wall time.
 """
 
-from array import array
-from bisect import bisect_right
-from collections import Counter
 from typing import NamedTuple
 
 from goodput.ledger import events
-from goodput.ledger.summary import Goodput, IncidentSummary, Steps, Summary
+from goodput.ledger.advice import advise
+from goodput.ledger.cost import GpuTime, cost
+from goodput.ledger.history import Attempt, History
+from goodput.ledger.incidents import Incidents
+from goodput.ledger.nodes import Nodes
+from goodput.ledger.summary import Cost, Goodput, Steps, Summary
+from goodput.ledger.work import Totals, Work, profile, worth
 
 CATEGORIES = (
     "productive",
@@ -26,7 +29,6 @@ CATEGORIES = (
     "restore",
     "other",
 )
-_DOWNTIME = {"waiting", "startup", "detection", "restart", "restore"}
 
 # A script that keeps its own checkpoints does not say when it saves, so work this old is presumed safe.
 SETTLED_AFTER = 3600.0
@@ -43,39 +45,6 @@ class ResumedFrom(NamedTuple):
     epoch: int
 
 
-class _Progress:
-    """The productive seconds that each kept step stands on, so that a rollback knows what it discards."""
-
-    def __init__(self) -> None:
-        self._steps = array("q", [0])
-        self._seconds = array("d", [0.0])
-
-    @property
-    def step(self) -> int:
-        return self._steps[-1]
-
-    def extend(self, steps: int, seconds: float) -> None:
-        if steps:
-            self._steps.append(self.step + steps)
-            self._seconds.append(self._seconds[-1])
-        self._seconds[-1] += seconds
-
-    def seconds_at(self, step: int) -> float:
-        after = bisect_right(self._steps, step)
-        if after == len(self._steps):
-            return self._seconds[-1]
-        share = (step - self._steps[after - 1]) / (self._steps[after] - self._steps[after - 1])
-        return self._seconds[after - 1] + share * (self._seconds[after] - self._seconds[after - 1])
-
-    def move_to(self, step: int) -> float:
-        """Make `step` the newest, and return the seconds that this discards."""
-        total, kept = self._seconds[-1], self.seconds_at(step)
-        after = bisect_right(self._steps, step)
-        del self._steps[after:], self._seconds[after:]
-        self.extend(step - self.step, kept - self._seconds[-1])
-        return total - kept
-
-
 class Books:
     """The accounts of one run. Feed every event to `apply`, in order; read them at any moment."""
 
@@ -89,17 +58,27 @@ class Books:
         self.lost_nodes: set[str] = set()
         self.resumed_from = ResumedFrom(None, 0)
         self.counter_offset = 0
-        self.incidents: list[IncidentSummary] = []
+        self.charges = Incidents()
+        self.incidents = self.charges.all
         self.steps_lost: int | None = 0
         self.loss: float | None = None
         self.snapshot: events.Snapshotted | None = None
         self.checkpoint: events.Checkpointed | None = None
         self.checkpoints = 0
         self.checkpoint_failures = 0
+        self.steps_done = 0  # lost ones included
+        self.snapshot_stall_seconds = 0.0
+        self.stepped_at: float | None = None
+        self.typical: events.Worked | None = None  # the newest steps that were not an attempt's first
+        self.profiled: events.Profiled | None = None
+        self.gpu_hour_price: float | None = None
+        self.work, self.pool, self.history = Work(), Nodes(), History()
 
         self._seconds = dict.fromkeys(CATEGORIES, 0.0)
-        self._phases: Counter[str] = Counter()
-        self._progress = _Progress()
+        self._phases: dict[str, float] = {}
+        self._progress = self.work.seconds
+        self._gpu_time = GpuTime()
+        self._attempt = self._typical_of = Attempt()  # without a number until a launch starts its first
         self._settled = 0.0
 
         self._cursor: float | None = None  # everything before it is booked
@@ -111,9 +90,6 @@ class Books:
         self._stepping = False
         self._safe_step: int | None = None  # the newest saved step; None if the script saves for itself
         self._first: events.Worked | None = None  # a first step whose warm-up is not yet known
-        self._typical: events.Worked | None = None
-        self._down: IncidentSummary | None = None  # the incident that downtime is charged to
-        self._losing: IncidentSummary | None = None  # the incident that lost steps are charged to
 
     @property
     def step(self) -> int:
@@ -122,22 +98,32 @@ class Books:
     def apply(self, event: events.Event) -> None:
         if isinstance(event, events.Launched):
             self._launched(event)
-        time = event.time + self._skew
-        self._latest = max(self._latest, time)
-        match event:
+        if (time := event.time + self._skew) > self._latest:
+            self._latest = time
+        match event:  # nearly all of a long run's events are of the first two kinds
             case events.Worked():
                 self._worked(event, time)
-            case events.Waiting():
-                self._switch(time, "waiting")
-            case events.AttemptStarted():
-                self._end_attempt()
-                self.attempts, self.nodes = event.attempt + 1, event.nodes
-                self._switch(time, self._starting if event.observed else "other")
-            case events.Resumed():
-                self._resumed(event, time)
             case events.Snapshotted():
                 self.snapshot = event
                 self._saved(event.step)
+            case _:
+                self.pool.advance(self._latest, self._ambient == "waiting")
+                self._apply_rare(event, time)
+
+    def _apply_rare(self, event: events.Event, time: float) -> None:
+        match event:
+            case events.Waiting():
+                self._switch(time, "waiting")
+            case events.AttemptStarted():
+                self._attempt_started(event, time)
+            case events.Resumed():
+                self._resumed(event, time)
+            case events.NodeChanged():
+                self.pool.change(event, self._attempt)
+            case events.Rated():
+                self.work.rate(self._attempt, event)
+            case events.Profiled() if event.shares or not self.profiled:
+                self.profiled = event
             case events.Checkpointed():
                 self.checkpoint = event
                 self.checkpoints += 1
@@ -167,20 +153,48 @@ class Books:
         wall = sum(seconds.values())
         held = wall - seconds["waiting"]
         runtime = seconds["productive"] / held if held > 0 and self.step else 0.0
-        return Goodput(scheduling=held / wall if wall else None, runtime=runtime, program=None, overall=None)
+        scheduling, program = held / wall if wall else None, self.work.totals().mfu
+        overall = None if scheduling is None or program is None else scheduling * runtime * program
+        return Goodput(scheduling=scheduling, runtime=runtime, program=program, overall=overall)
+
+    def recent(self) -> Totals | None:
+        """What the newest window of steps was worth."""
+        if (window := self.typical) is None:
+            return None
+        seconds = window.seconds - window.data - window.checkpoint - window.straggler
+        recording = 0 if window.tokens is None else window.steps
+        return worth(self._typical_of, window.steps, seconds, window.tokens or 0, recording)
+
+    def cost(self) -> Cost:
+        attempt, kept = self._attempt, self.work.totals()
+        nodes, idle = self.pool.idle(self._latest, self._ambient == "waiting")
+        if not self.pool.has_gpus:
+            ranks = next((each.world_size / max(each.nodes, 1) for each in reversed(self.history.attempts)), 1)
+            idle = {name: seconds * ranks for name, seconds in nodes.items()}
+        gpu_seconds = self._gpu_time.by_category(self.seconds(), attempt, kept, idle)
+        return cost(gpu_seconds, kept, self.gpu_hour_price, has_gpus=self.pool.has_gpus)
 
     def summary(self) -> Summary:
-        seconds = self.seconds()
-        return Summary(
+        seconds, goodput, rating = self.seconds(), self.goodput(), self.work.rating
+        summary = Summary(
             status=self.status,
+            began=self.began,
             wall_seconds=sum(seconds.values()),
             attempts=self.attempts,
             steps=Steps(completed=self.step, lost=self.steps_lost),
-            goodput=self.goodput(),
+            goodput=goodput,
+            flops_source=rating.source if rating and goodput.program is not None else None,
+            flops=self.work.flops(),
+            tokens=self.work.tokens(),
             seconds=seconds,
             phases=dict(self._phases),
+            snapshot_stall_seconds=self.snapshot_stall_seconds,
+            profile=profile(self.profiled, goodput.program) if self.profiled else None,
+            cost=self.cost(),
             incidents=self.incidents,
         )
+        summary.advice = advise(summary)
+        return summary
 
     def _launched(self, event: events.Launched) -> None:
         if self._cursor is None:
@@ -190,18 +204,41 @@ class Books:
         self.status = "running"
         if event.resume_from != self.resumed_from.path and event.resume_from:
             self.resumed_from = ResumedFrom(event.resume_from, event.epoch)
-        if not event.takeover:  # a takeover's incident follows, and accounts for the gap
-            self._advance(self._latest, "lost_work" if self._stepping else self._ambient)
-            self._end_attempt()
-            self._advance(event.time + self._skew, "waiting")
-            self._ambient = self._starting = "startup"
-            self.restarts, self.first_attempt, self.nodes = 0, self.attempts, []
-            self.lost_nodes = set()
+        self.gpu_hour_price = event.gpu_hour_price or self.gpu_hour_price
+        self.pool.advance(self._latest, self._ambient == "waiting")
+        if event.takeover:  # its incident follows, and accounts for the gap
+            self.pool.forget_standbys()
+            return
+        self._advance(self._latest, "lost_work" if self._stepping else self._ambient)
+        self._end_attempt()
+        self._advance(event.time + self._skew, "waiting")
+        self._ambient = self._starting = "startup"
+        self.restarts, self.first_attempt, self.nodes = 0, self.attempts, []
+        self.lost_nodes, self.charges.stopping = set(), False
+        self.pool.release()
+        self._gpu_time.close(self._seconds, self._attempt)
+        self._attempt = Attempt()
+
+    def _attempt_started(self, event: events.AttemptStarted, time: float) -> None:
+        self._end_attempt()
+        self.attempts, self.nodes = event.attempt + 1, event.nodes
+        self._switch(time, self._starting if event.observed else "other")
+        if self._attempt.world_size:  # else the launch's time so far goes to this attempt's GPUs
+            self._gpu_time.close(self._seconds, self._attempt)
+        self._attempt = Attempt(event.attempt, time, None, len(event.nodes), event.world_size, event.warm)
+        self.history.attempts.append(self._attempt)
+        self.pool.seat(event.nodes, self._attempt)
+        if self.charges.stopping and not event.observed:  # no step will show that it is up again
+            self.charges.come_up()
+        self.charges.stopping = False
+        if self.charges.down:
+            self.charges.down.warm = event.warm
 
     def _resumed(self, event: events.Resumed, time: float) -> None:
         if self._stepping and self._safe_step is None:  # a warm-up took optimizer steps before `attach`
-            self._end_attempt()
-            self._move(self._progress.move_to(0), "productive", self._starting)
+            self._book_warm_up()
+            self._stepping = False
+            self._move(self.work.move_to(0), "productive", self._starting)
             self._ambient = self._starting
         self._advance(time - event.seconds, self._ambient)
         self._advance(time, "restore")
@@ -209,33 +246,46 @@ class Books:
         self._safe_step = None if event.source == "script" else event.step
         if event.step is not None:
             self._roll_back(event.step)
-            self._settle(self._progress.seconds_at(event.step))
+            self._settle(self._progress.at(event.step))
         elif self.step:
             self.steps_lost = None
-        self._losing = None
+        self.history.turn(time, self.step)
+        if self.charges.losing:
+            self.charges.losing.restored_from = event.source
+        self.charges.losing = None
 
     def _worked(self, event: events.Worked, time: float) -> None:
         self._advance(time - event.seconds, self._ambient)
         left = self._advance(time, "productive")
-        for category in ("data", "checkpoint", "straggler"):
-            left -= self._move(min(getattr(event, category), left), "productive", category)
-        self._phases.update(event.phases)
+        for category, seconds in (
+            ("data", event.data),
+            ("checkpoint", event.checkpoint),
+            ("straggler", event.straggler),
+        ):
+            if seconds:
+                left -= self._move(min(seconds, left), "productive", category)
+        for name, seconds in event.phases.items():
+            self._phases[name] = self._phases.get(name, 0.0) + seconds
+        self.snapshot_stall_seconds += max(event.checkpoint, 0.0)
         self.loss = event.loss
         if event.steps and self._stepping:
-            self._typical = event
+            self.typical, self._typical_of = event, self._attempt
             self._book_warm_up()
         elif event.steps:
             self._first, self._stepping, self._ambient = event, True, "other"
-        self._progress.extend(event.steps, left)
+        self.work.add(self._attempt, event, left)
+        if event.steps:
+            self.steps_done, self.stepped_at = self.steps_done + event.steps, time
+            self.history.worked(time, self._progress.step, event.loss)
         if self._safe_step is None:
             self._settle(self._seconds["productive"] - SETTLED_AFTER)
 
     def _book_warm_up(self) -> None:
         """Move what the first step took beyond a typical one out of `productive`."""
-        first, typical, self._first = self._first, self._typical, None
+        first, typical, self._first = self._first, self.typical, None
         if first is None:
             return
-        spent = self._progress.seconds_at(self.step) - self._progress.seconds_at(self.step - first.steps)
+        spent = self._progress.at(self.step) - self._progress.at(self.step - first.steps)
         if typical is not None:
             usual = (typical.seconds - typical.data - typical.checkpoint) / typical.steps * first.steps
             # A phase that later steps lack, such as an evaluation at step 0, is work and not warm-up.
@@ -243,37 +293,23 @@ class Books:
         else:
             # Without `attach` the first step is timed from the script's start, so it is mostly set-up.
             usual = 0.0 if self._safe_step is None else spent
-        excess = self._move(min(max(spent - usual, 0.0), spent), "productive", self._starting)
+        excess = self._move(min(max(spent - usual, 0.0), spent), "productive", self._starting, "warm_up")
         self._progress.extend(0, -excess)
-        if self._down is not self._losing:  # else it is a stop that was asked for during this first step
-            self._down = None
+        if self.charges.down is not self.charges.losing:  # else it is a stop that was asked for in this first step
+            self.charges.come_up()
 
     def _incident(self, event: events.Incident, time: float) -> None:
-        incident = IncidentSummary(
-            kind=event.kind,
-            cause=event.cause,
-            planned=event.planned,
-            step=event.step,
-            role=event.role,
-            ranks=event.ranks,
-            nodes=event.nodes,
-            action=event.action,
-            downtime_seconds=0.0,
-            steps_lost=0,
-            evidence=event.evidence,
-        )
-        self.incidents.append(incident)
+        incident = self.charges.add(event, time)
         self.lost_nodes.update(event.nodes if event.kind == "node_lost" else ())
         if event.action == "none":
             excess = min(event.excess, self._seconds["productive"])
             self._progress.extend(0, -self._move(excess, "productive", "straggler"))
             return
         if not event.planned:  # a planned stop lets the steps go on until the agreed one
-            self._advance(time - event.undetected, "lost_work" if self._stepping else self._ambient)
+            cut_short = self._advance(time - event.undetected, "lost_work" if self._stepping else self._ambient)
+            self.charges.charge(incident, "lost_work", cut_short if self._stepping else 0.0)
             self._end_attempt()
-        self._down = incident
-        if self._losing is None:
-            self._losing, incident.steps_lost = incident, None
+        self.charges.go_down(incident)
         if not event.planned:
             self._advance(time, "detection")
             self.restarts += event.cause != LEADER_KILLED
@@ -281,36 +317,41 @@ class Books:
             self._ambient = "other" if event.action == "stop" else "restart"
 
     def _ended(self, event: events.Ended) -> None:
-        self._advance(self._latest, self._ambient)
+        self._switch(self._latest, self._ambient)
         self._end_attempt()
-        self.status = event.status
+        self.status, self.charges.stopping = event.status, False
+        self.pool.release()
         if event.status != "succeeded" and self._safe_step is not None:
             self._roll_back(min(self._safe_step, self.step))
+            self.history.turn(self._latest, self.step)
         if event.status == "succeeded" or self._safe_step is not None:
             self._settle(self._seconds["productive"])
 
     def _end_attempt(self) -> None:
         self._book_warm_up()
+        if self._attempt.ended is None:
+            self._attempt.ended = self._cursor
+            self.history.turn(self._cursor or 0.0, self.step)
         self._stepping = False
 
     def _saved(self, step: int) -> None:
         self._safe_step = max(step, self._safe_step or 0)
         if self._first is None:
-            self._settle(self._progress.seconds_at(step))
+            self._settle(self._progress.at(step))
 
     def _settle(self, seconds: float) -> None:
         self._settled = max(self._settled, seconds)
 
     def _roll_back(self, step: int) -> None:
         lost = max(self.step - step, 0)
-        self._move(self._progress.move_to(step), "productive", "lost_work")
+        self.charges.lose(lost, self._move(self.work.move_to(step), "productive", "lost_work"))
         if self.steps_lost is not None:
             self.steps_lost += lost
-        if self._losing is not None:
-            self._losing.steps_lost = (self._losing.steps_lost or 0) + lost
 
     def _switch(self, time: float, ambient: str) -> None:
-        self._advance(time, self._ambient)
+        length = self._advance(time, self._ambient)
+        if self.charges.stopping and self._ambient in ("other", "checkpoint"):  # as after a planned stop
+            self.charges.charge(self.charges.down, "stop", length)
         self._ambient = ambient
 
     def _advance(self, time: float, category: str) -> float:
@@ -321,13 +362,13 @@ class Books:
         self._book(length, category)
         return length
 
-    def _move(self, seconds: float, source: str, target: str) -> float:
+    def _move(self, seconds: float, source: str, target: str, part: str | None = None) -> float:
         seconds = max(seconds, 0.0)
         self._seconds[source] -= seconds
-        self._book(seconds, target)
+        self._book(seconds, target, part)
         return seconds
 
-    def _book(self, seconds: float, category: str) -> None:
+    def _book(self, seconds: float, category: str, part: str | None = None) -> None:
         self._seconds[category] += seconds
-        if self._down is not None and category in _DOWNTIME:
-            self._down.downtime_seconds = (self._down.downtime_seconds or 0.0) + seconds
+        if down := self.charges.down:
+            self.charges.charge(down, part or self.charges.part_for(category), seconds)

@@ -1,5 +1,7 @@
 """The report: the shape of `goodput report --format json`."""
 
+from typing import Literal
+
 import msgspec
 
 from goodput.ledger.events import Action, IncidentKind, Status
@@ -8,6 +10,8 @@ REPORT_FORMAT = 1
 
 
 class IncidentSummary(msgspec.Struct, kw_only=True):
+    time: float | None = None
+    """When it was noticed, in Unix seconds."""
     kind: IncidentKind
     cause: str
     planned: bool = False
@@ -19,6 +23,11 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     downtime_seconds: float | None = None
     """From the fault until steps ran again, first-step warm-up included."""
     steps_lost: int | None = None
+    seconds: dict[str, float] | None = None
+    """By `incidents.PARTS`: the downtime, split, and the lost work. None if the job went on."""
+    warm: bool | None = None
+    restored_from: str | None = None
+    """These two describe the attempt that followed."""
     evidence: list[str] = []
 
 
@@ -34,14 +43,70 @@ class Goodput(msgspec.Struct):
     overall: float | None
 
 
+class Tokens(msgspec.Struct):
+    total: float
+    per_second: float | None
+
+
+class Flops(msgspec.Struct):
+    total: float
+    per_second: float
+    peak: float | None
+    """Of the whole job, in its newest attempt."""
+    peak_source: str | None
+    device: str | None
+
+
+class Profile(msgspec.Struct):
+    step: int
+    folder: str
+    reason: str
+    shares: dict[str, float]
+    waterfall: dict[str, float] | None
+    """Shares of the peak, summing to 1: each loss, and then `achieved`."""
+
+
+class Cost(msgspec.Struct, kw_only=True):
+    basis: Literal["gpus", "ranks"]
+    """`ranks` if no node has GPUs, and a rank is counted as one."""
+    total_gpu_hours: float
+    gpu_hours: dict[str, float]
+    gpu_hour_price: float | None = None
+    total: float | None = None
+    money: dict[str, float] | None = None
+    per_step: float | None = None
+    per_million_tokens: float | None = None
+
+
+class Advice(msgspec.Struct, kw_only=True):
+    """A change, and what it would have saved in this run. An estimate, never a measurement."""
+
+    topic: str
+    change: str
+    reason: str
+    seconds: float
+    at_most: bool = False
+    """`seconds` is all that the cause took, of which the change may save only a part."""
+    runtime: float | None = None
+    """The runtime goodput with the change, if it bears on that."""
+    money: float | None = None
+
+
 class Summary(msgspec.Struct, kw_only=True):
     format: int = REPORT_FORMAT
     status: Status
+    began: float
     wall_seconds: float
     attempts: int
     steps: Steps
     goodput: Goodput
     flops_source: str | None = None
+    flops: Flops | None = None
+    tokens: Tokens | None = None
     seconds: dict[str, float]
     phases: dict[str, float]
+    snapshot_stall_seconds: float
+    profile: Profile | None = None
+    cost: Cost
+    advice: list[Advice] = []
     incidents: list[IncidentSummary]

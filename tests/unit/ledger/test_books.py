@@ -1,39 +1,17 @@
+from typing import get_args
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from goodput.ledger import events as e
-from goodput.ledger.books import CATEGORIES, Books
-
-
-def fold(*events):
-    books = Books()
-    for event in events:
-        books.apply(event)
-    return books
-
-
-def launched(time, epoch=1, **fields):
-    return e.Launched(time=time, format=1, epoch=epoch, node="n1", **fields)
-
-
-def started(time, attempt=0, **fields):
-    return e.AttemptStarted(time=time, attempt=attempt, nodes=["n1"], world_size=1, **fields)
+from goodput.ledger.books import CATEGORIES
+from tests.support.ledgers import TEN_STEPS, fold, launched, started
 
 
 def booked(books):
     return {category: round(seconds, 6) for category, seconds in books.seconds().items() if seconds > 1e-9}
-
-
-# Ten seconds of start-up, two of them in the first step, and then steps of one second.
-TEN_STEPS = (
-    launched(0),
-    started(1),
-    e.Resumed(time=8, step=0, source="none"),
-    e.Worked(time=11, steps=1, seconds=3),
-    e.Worked(time=20, steps=9, seconds=9),
-)
 
 
 def test_a_failure_is_booked_piece_by_piece():
@@ -62,6 +40,26 @@ def test_a_failure_is_booked_piece_by_piece():
     summary = books.summary()
     assert (summary.steps.completed, summary.steps.lost, summary.goodput.runtime) == (12, 3, pytest.approx(12 / 40))
     assert (summary.incidents[0].downtime_seconds, summary.incidents[0].steps_lost) == (pytest.approx(8.5), 3)
+    parts = {"lost_work": 3.5, "detection": 4, "stop": 0.5, "waiting": 0, "start": 1, "restore": 2, "warm_up": 1}
+    assert (summary.incidents[0].time, summary.incidents[0].seconds) == (24.5, pytest.approx(parts))
+
+
+def test_a_drain_is_down_from_its_last_step_to_the_next():
+    drain = e.Incident(time=20, kind="drain", cause="requested", action="replace_node", planned=True)
+    books = fold(
+        *TEN_STEPS,
+        drain,
+        e.Worked(time=21, steps=1, seconds=1),
+        started(23, attempt=1),
+        e.Resumed(time=26, step=11, source="memory", seconds=1),
+        e.Worked(time=27, steps=1, seconds=1),
+        e.Worked(time=29, steps=2, seconds=2),
+    )
+    (incident,) = books.incidents
+    assert {part: s for part, s in incident.seconds.items() if s} == pytest.approx(
+        {"stop": 2, "start": 2, "restore": 1}
+    )
+    assert (incident.downtime_seconds, sum(books.charges.recoveries)) == (pytest.approx(5), 0)
 
 
 def test_the_time_between_launches_is_waiting():
@@ -108,6 +106,8 @@ any_event = st.one_of(
     st.builds(e.Resumed, step=st.none() | steps, source=st.sampled_from(["memory", "script"]), seconds=spans, **times),
     st.builds(e.Worked, steps=steps, seconds=spans, data=spans, checkpoint=spans, straggler=spans, **times),
     st.builds(e.Worked, steps=steps, seconds=spans, **times),
+    st.builds(e.NodeChanged, node=st.sampled_from(["n1", "n2"]), state=st.sampled_from(get_args(e.NodeState)), **times),
+    st.builds(e.Rated, flops_per_step=spans, peak_flops=spans, tokens_per_step=spans, **times),
     st.builds(e.Snapshotted, step=steps, **times),
     st.builds(e.Checkpointed, step=steps, seconds=spans, size=steps, **times),
     st.builds(
@@ -139,3 +139,7 @@ def test_whatever_happens_the_categories_sum_to_the_wall_time_and_no_counter_fal
         assert sum(seconds.values()) == pytest.approx(latest, abs=1e-6)
         assert all(books.settled_seconds()[category] >= before[category] for category in CATEGORIES)
         assert 0 <= books.goodput().runtime <= 1 + 1e-9
+        assert all(count >= 0 for count in books.pool.counts.values())
+    for incident in books.summary().incidents:
+        parts = incident.seconds or {"lost_work": 0}
+        assert sum(parts.values()) - parts["lost_work"] == pytest.approx(incident.downtime_seconds)

@@ -20,6 +20,8 @@ def report(folder, capsys):
 def test_a_ledger_of_format_1_gives_the_report_that_it_always_did(capsys):
     expected, found = json.loads((SAMPLE / "report.json").read_text()), report(SAMPLE, capsys)
     assert found["seconds"] == pytest.approx(expected.pop("seconds"))
+    for then, now in zip(expected.pop("incidents"), found["incidents"], strict=True):
+        assert then.items() <= now.items()
     assert {key: found[key] for key in expected} == expected
 
 

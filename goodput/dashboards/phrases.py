@@ -1,0 +1,111 @@
+"""Figures and facts in words, the same in every form of the report."""
+
+from goodput.console import plural
+from goodput.ledger.summary import Advice, IncidentSummary, Summary
+from goodput.monitors.ranks import format_ranks
+from goodput.units import format_duration
+
+_NODES_NAMED = 8
+
+MEANINGS = {
+    "productive": "Steps that were kept",
+    "waiting": "Without enough nodes",
+    "startup": "From a launch to its first step",
+    "data": "Waiting for input",
+    "checkpoint": "Stalled while saving",
+    "straggler": "Waiting for a slow rank",
+    "lost_work": "Steps that were discarded",
+    "detection": "Until a fault was noticed",
+    "restart": "From a failure to the next step",
+    "restore": "Loading saved state",
+    "other": "Teardown, and time with no steps to see",
+    "spare": "Spares standing by",
+    "drained": "Nodes taken out of use",
+}
+
+
+def label(key: str) -> str:
+    return "warm-up" if key == "warm_up" else key.replace("_", " ")
+
+
+def percent(ratio: float | None) -> str:
+    return "n/a" if ratio is None else f"{ratio:.1%}"
+
+
+def amount(value: float | None) -> str:
+    """Money or GPU-hours. Three digits at least, because one step of a small job costs far less than a cent."""
+    if value is None:
+        return "n/a"
+    if value >= 1 or not value:
+        return f"{value:,.{0 if value >= 10_000 or not value else 2}f}"
+    return f"{value:.{min(2 - int(f'{value:e}'.partition('e')[2]), 9)}f}"
+
+
+def scaled(value: float, unit: str = "") -> str:
+    """`25.4 k`, or `412 TFLOP/s`."""
+    for prefix in ("", *"kMGTPEZY"):
+        if abs(value) < 999.5 or prefix == "Y":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}".rstrip()
+
+
+def outcome(summary: Summary) -> str:
+    lost = "lost unknown" if summary.steps.lost is None else f"{summary.steps.lost:,} lost"
+    return (
+        f"{plural(summary.steps.completed, 'step')} ({lost}) "
+        f"in {format_duration(summary.wall_seconds)}, {plural(summary.attempts, 'attempt')}"
+    )
+
+
+def flops(summary: Summary) -> str | None:
+    if (flops := summary.flops) is None:
+        return None
+    achieved = scaled(flops.per_second, "FLOP/s")
+    if flops.peak is None:
+        return f"{achieved}; the device's peak is unknown"
+    kind = {"measured": "a measured peak", "given": "a given peak"}.get(flops.peak_source or "", "a peak")
+    return f"{achieved}, against {kind} of {scaled(flops.peak, 'FLOP/s')}"
+
+
+def costs(summary: Summary) -> str:
+    cost = summary.cost
+    text = f"{amount(cost.total_gpu_hours)} GPU-hours"
+    if cost.basis == "ranks":
+        text += " (no node has GPUs, so a rank counts as one)"
+    if cost.total is not None:
+        text += f"; {amount(cost.total)} at {amount(cost.gpu_hour_price)} an hour"
+    for value, unit in ((cost.per_step, "a kept step"), (cost.per_million_tokens, "a million tokens")):
+        text += "" if value is None else f", {amount(value)} {unit}"
+    return text
+
+
+def gain(advice: Advice, summary: Summary) -> str:
+    text = f"saves {'up to' if advice.at_most else 'about'} {format_duration(advice.seconds)}"
+    if advice.money is not None:
+        text += f", worth {amount(advice.money)}"
+    if advice.runtime is not None:
+        return f"{text}; runtime goodput {percent(summary.goodput.runtime)} to {percent(advice.runtime)}"
+    return f"{text}, {percent(advice.seconds / summary.wall_seconds)} of the wall time"
+
+
+def culprit(incident: IncidentSummary) -> str:
+    """Empty if the evidence names none."""
+    nodes = ", ".join(incident.nodes[:_NODES_NAMED])
+    if (more := len(incident.nodes) - _NODES_NAMED) > 0:
+        nodes += f" and {more:,} more"
+    return " on ".join(filter(None, [format_ranks(incident.ranks) if incident.ranks else "", nodes]))
+
+
+def consequence(incident: IncidentSummary) -> str:
+    words: list[str] = [incident.action]
+    if incident.downtime_seconds:
+        words.append(f"{format_duration(incident.downtime_seconds)} down")
+    if incident.steps_lost is not None and incident.action != "none":
+        words.append(f"{plural(incident.steps_lost, 'step')} lost")
+    return ", ".join(words)
+
+
+def parts(incident: IncidentSummary) -> str:
+    spent = (incident.seconds or {}).items()
+    return ", ".join(f"{label(part)} {format_duration(seconds)}" for part, seconds in spent if seconds >= 0.005)

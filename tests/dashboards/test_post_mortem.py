@@ -1,0 +1,44 @@
+"""A recovery with a known delay in each of its parts: the post-mortem shows each, and they sum to the wall time."""
+
+import pytest
+
+DELAYS = {"lost_work": 2, "stop": 3, "start": 4, "restore": 2.5, "warm_up": 3.5}
+SCRIPT = f"""
+import atexit, os, time, torch, goodput
+delays = {DELAYS}
+again = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+
+class Slow:
+    def state_dict(self): return {{}}
+    def load_state_dict(self, state): time.sleep(delays["restore"])
+
+time.sleep(delays["start"] * again)
+run = goodput.attach({{"weights": torch.zeros(4), "slow": Slow()}})
+for step in run.steps(20):
+    if step == 11 and not again:
+        time.sleep(delays["lost_work"])
+    if step == 13 and not again:
+        atexit.register(time.sleep, delays["stop"])
+        print("last step", time.time())
+        raise OSError("<b>the disk</b> went away")
+    time.sleep(delays["warm_up"] if again and step == 10 else 0.01)
+    if step == 10 and again:
+        print("first step", time.time())
+"""
+
+
+def test_each_part_of_a_recovery_is_shown_and_they_sum_to_the_time_that_it_took(lab):
+    output = lab.run("--snapshot-every", 10, "--shutdown-timeout", 20, lab.script(SCRIPT), ranks=1).wait()
+
+    report = lab.report()
+    (incident,) = report["incidents"]
+    parts = incident["seconds"]
+    for part, seconds in parts.items():  # none of the delays, being 2 s or more, can be in a second part too
+        assert seconds > DELAYS.get(part, 0) - 0.1, parts
+        assert seconds < DELAYS.get(part, 0) + 1.9 or (part == "start" and not incident["warm"]), parts
+    fault, recovered = (float(output.partition(f"{which} step ")[2].split()[0]) for which in ("last", "first"))
+    assert sum(parts.values()) - parts["lost_work"] == pytest.approx(recovered - fault, abs=0.25)
+    assert incident["time"] - parts["detection"] == pytest.approx(fault, abs=0.25)
+    in_categories = sum(report["seconds"][name] for name in ("lost_work", "detection", "restart", "restore"))
+    assert sum(parts.values()) == pytest.approx(in_categories)
+    assert (incident["steps_lost"], incident["restored_from"]) == (3, "memory")
