@@ -17,7 +17,8 @@ from benchmarks.outside import PATIENCE, Steps, command, print_table
 from goodput.ledger.events import Resumed
 from goodput.ledger.files import read_events
 from goodput.rundir import RunDir
-from goodput.status import drain, read_roster
+from goodput.status import read_roster
+from goodput.steering import drain
 
 ROUNDS = 3
 # torchrun at its best: by default it takes 15 s to miss a node, and waits 30 s for latecomers.

@@ -59,8 +59,8 @@ class EmptyNode:
         self.send: Callable[[m.Report], None] = lambda _: None
         self._seat, self._tally = seat, tally
 
-    def hello(self) -> m.Hello:
-        return m.Hello(1, self._seat, None, [])
+    def greet(self) -> None:
+        self.send(m.Hello(1, self._seat, None, []))
 
     def receive(self, down: m.Down) -> None:
         if isinstance(down.order, m.Start):

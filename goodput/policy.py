@@ -9,6 +9,7 @@ FRUITLESS_RESTARTS = 3
 # Where no step counter can show progress, an attempt that lasts this long has made some.
 LONG_ATTEMPT = 600.0
 STRIKES = 3
+NON_FINITE_LOSS = "non_finite_loss"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Decision:
     """The nodes at fault are not to be used again."""
     bench: bool = False
     """They give their seats to spares, and become the last spares to be called."""
+    check: bool = False
+    """They are checked before they work again."""
     cold: bool = False
 
 
@@ -98,6 +101,8 @@ def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_resta
         return Decision("none", "its work is done, so it has been ended", history)
     if fault.remedy == "requeue":
         return Decision("requeue", "stopping with the state saved", history)
+    if fault.cause == NON_FINITE_LOSS and repeated:
+        return Decision("stop", "stopping: it was no better after a rollback. The checkpoints are kept", after)
     if max_restarts is not None:
         if history.restarts >= max_restarts:
             return Decision("stop", f"stopping: --max-restarts {max_restarts} is used up", after)
@@ -112,8 +117,11 @@ def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_resta
         return _without_node(fault, nodes, after)
     if nodes.can_replace and len(after.blamed) == STRIKES and set(after.blamed) == set(fault.nodes):
         reason = f"{fault.nodes[0]} has failed {STRIKES} times in a row, so a spare takes its place"
-        return Decision("replace_node", reason, replace(after, blamed=()), bench=True)
-    return Decision("restart", "restarting", after, cold=suspect_fork)
+        return Decision("replace_node", reason, replace(after, blamed=()), bench=True, check=True)
+    # A check takes seconds, which are well spent only if the job could do without the node.
+    suspect = fault.cause == "replicas_differ" or after.blamed[-2:] == (*fault.nodes, *fault.nodes)
+    reason = "rolling back" if fault.kind == "corruption" else "restarting"
+    return Decision("restart", reason, after, check=suspect and nodes.can_shrink, cold=suspect_fork)
 
 
 def _may_be_the_node(fault: Fault) -> bool:

@@ -88,6 +88,10 @@ class RunDir:
     def snapshots(self) -> Path:
         return self.path / "snapshots"
 
+    @property
+    def requests(self) -> Path:
+        return self.path / "requests"
+
     def create(self) -> str:
         """Make the run unless it exists, and return its id. Any number of agents may race to."""
         with self._writing():

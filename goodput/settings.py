@@ -45,10 +45,13 @@ def _cadence(text: str) -> int | None:
         raise ValueError("expected auto, or a number of steps") from None
 
 
-def _restart(text: str) -> str:
-    if text.lower() not in ("warm", "cold"):
-        raise ValueError("expected warm or cold")
-    return text.lower()
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected {', '.join(choices[:-1])} or {choices[-1]}")
+        return text.lower()
+
+    return parse
 
 
 def _path(text: str) -> Path:
@@ -71,6 +74,11 @@ def _setting(parse: Callable[[str], Any], metavar: str, summary: str, default: s
     value = None if default is None else parse(default)
     summary += "" if default is None else f" (default: {default})"
     return dataclasses.field(default=value, metadata={"parse": parse, "metavar": metavar, "help": summary})
+
+
+def _choice(choices: str, summary: str) -> Any:
+    """The first is the default."""
+    return _setting(_one_of(*choices.split("|")), choices, summary, choices.partition("|")[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +139,18 @@ class Settings:
     )
     gpu_hour_price: float | None = _setting(parse_amount, "PRICE", "what a GPU costs for an hour, for the report")
     webhook: str | None = _setting(_url, "URL", "post each incident there, as JSON")
-    restart: str = _setting(_restart, "warm|cold", "cold starts each worker as torchrun does", "warm")
+    flops_per_step: float | None = _setting(
+        parse_amount, "FLOPS", "of the whole job, for the MFU of a script that does not give them"
+    )
+    peak_flops: float | None = _setting(parse_amount, "FLOPS", "a second, of one rank's device (default: looked up)")
+    profile: str = _choice("auto|never", "profile a few steps when they have become slower")
+    compare_replicas: str = _choice(
+        "auto|always|never", "checksum replicated state at snapshots; auto leaves out over 64 MiB on a CPU"
+    )
+    non_finite_loss: str = _choice("rollback|ignore", "what to do when a recorded loss is NaN or infinite")
+    check: str = _choice("auto|first|never", "run `goodput check` on spares and suspects; first: on every node too")
+    check_command: str | None = _setting(str, "COMMAND", "a check of your own, for the shell; exit code 0 passes")
+    restart: str = _choice("warm|cold", "cold starts each worker as torchrun does")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}

@@ -1,18 +1,10 @@
-"""Look at and steer a live job, through files in its run directory.
-
-The leader keeps `nodes.json` up to date, and picks up `requests/drain-*`. Whoever may write to the run
-directory may steer the job, and neither side needs the other's address.
-"""
+"""How a run stands now: from its ledger, and from `nodes.json`, which the leader keeps up to date."""
 
 import contextlib
-import time
 import uuid
-from pathlib import Path
 
 import msgspec
 
-from goodput.console import plural
-from goodput.errors import GoodputError, UsageError
 from goodput.ledger.events import NodeState, Status
 from goodput.ledger.summary import Goodput, IncidentSummary
 from goodput.rundir import RunDir
@@ -65,25 +57,6 @@ def read_status(run_dir: RunDir) -> RunStatus:
     )
 
 
-def drain(run_dir: RunDir, node: str) -> None:
-    """Returns once the node has no work. Refuses if the job could not go on without it."""
-    if (status := run_dir.books_for_report().status) != "running":
-        raise UsageError(f"the run in {run_dir.path} has {status}, so there is nothing to drain")
-    roster = read_roster(run_dir)
-    states = {each.name: each.state for each in roster.nodes}
-    if states.get(node, "lost") == "lost":
-        raise UsageError(f"the run has no live node {node!r}; `goodput status` lists its nodes")
-    others = sum(state in ("active", "spare") for name, state in states.items() if name != node)
-    if states[node] == "active" and others < roster.least:
-        raise UsageError(f"the job needs {plural(roster.least, 'node')} and has no spare; start one first")
-    request = _request_drain(run_dir, node)
-    while (state := next((each.state for each in read_roster(run_dir).nodes if each.name == node), None)) != "drained":
-        if state == "lost" or not run_dir.is_held(run_dir.newest_epoch()):
-            request.unlink(missing_ok=True)
-            raise GoodputError(f"{node if state == 'lost' else 'the leader'} went away before the drain was done")
-        time.sleep(0.05)
-
-
 def write_roster(run_dir: RunDir, roster: Roster) -> None:
     draft = run_dir.path / f".nodes-{uuid.uuid4().hex}"
     with contextlib.suppress(OSError):
@@ -96,23 +69,3 @@ def read_roster(run_dir: RunDir) -> Roster:
         return msgspec.json.decode((run_dir.path / "nodes.json").read_bytes(), type=Roster)
     except (OSError, ValueError, msgspec.DecodeError):
         return Roster()
-
-
-def _request_drain(run_dir: RunDir, node: str) -> Path:
-    draft = run_dir.path / "requests" / f".{uuid.uuid4().hex}"
-    try:
-        draft.parent.mkdir(exist_ok=True)
-        draft.write_text(node, encoding="utf-8")
-        return draft.rename(draft.with_name(f"drain-{draft.name[1:]}"))
-    except OSError as error:
-        raise UsageError(f"cannot write to {run_dir.path} ({error.strerror}); is this your run?") from error
-
-
-def take_drain_requests(run_dir: RunDir) -> list[str]:
-    nodes = []
-    for path in run_dir.path.glob("requests/drain-*"):
-        with contextlib.suppress(OSError, ValueError):
-            name = path.read_text(encoding="utf-8")
-            path.unlink()
-            nodes.append(name)
-    return nodes

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from goodput.console import printable
 from goodput.rundir import RunDir
-from goodput.status import drain
+from goodput.steering import drain
 
 
 def main(argv: list[str]) -> int:

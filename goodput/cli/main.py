@@ -19,6 +19,7 @@ COMMANDS = {
     "submit": "write a Slurm batch script for a job and its spares, and submit it",
     "status": "show a run's step, goodput, nodes and last incidents",
     "drain": "move a node's work to a spare at the next step",
+    "profile": "capture a few steps of a live job with torch.profiler",
     "report": "show where a run's time went, and its incidents",
     "diagnose": "name the cause and the culprit from any job's logs or dumps",
     "checkpoint": "list, verify or export stored checkpoints",

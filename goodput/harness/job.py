@@ -21,6 +21,7 @@ from torch.distributed.launcher.api import LaunchConfig
 
 from goodput import settings as our
 from goodput.checkpoint.choosing import resolve_checkpoint
+from goodput.checkpoint.memory import SLOTS, SLOTS_WITH_PEERS
 from goodput.errors import UsageError
 from goodput.harness.flags import flags_from_file, split
 from goodput.harness.network import is_loopback
@@ -57,6 +58,15 @@ class Job:
     @property
     def is_on_one_machine(self) -> bool:
         return not self.clustered or (self.endpoint is not None and is_loopback(self.endpoint[0]))
+
+    @property
+    def metrics_host(self) -> str:
+        return self.settings.metrics_host or ("127.0.0.1" if self.is_on_one_machine else "0.0.0.0")
+
+    @property
+    def slots(self) -> int:
+        """For each rank's own snapshots."""
+        return SLOTS_WITH_PEERS if self.clustered else SLOTS
 
     @property
     def beat(self) -> float:

@@ -1,6 +1,7 @@
 """`goodput run`: be this node's agent until the job ends, leading it or following whoever does."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import signal
@@ -15,7 +16,10 @@ from goodput.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from goodput.harness import messages as m
 from goodput.harness.agent.node import Node
 from goodput.harness.job import Job
-from goodput.harness.loop import spawn
+from goodput.harness.loop import off_loop, spawn
+from goodput.dashboards import exporter
+from goodput.dashboards.gpu_exporter import GpuCollector
+from goodput.dashboards.targets import Targets
 from goodput.harness.membership import Membership
 from goodput.harness.rendezvous import Rendezvous, interface_for, locate_run
 from goodput.ledger.events import Status
@@ -40,6 +44,7 @@ class Agent:
         self._leadership = None if job.clustered else self._run_dir.lead_alone(self._name)
         self._tier = self._open_tier()
         self._exit_code: int | None = None
+        self._outlets = contextlib.ExitStack()
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -62,6 +67,7 @@ class Agent:
         except asyncio.CancelledError:
             pass
         finally:
+            self._outlets.close()
             node.close(keep_snapshots=leave is None or leave.keep_snapshots)
         if error := self._membership.error:
             return error.exit_code
@@ -74,9 +80,24 @@ class Agent:
         return await self._membership.take_part(rendezvous)
 
     async def _tick(self) -> None:
+        serving_gpus = False
         while True:
             await asyncio.sleep(_TICK)
             self._node.tick()
+            if self._node.gpus.count and not serving_gpus:
+                serving_gpus = True
+                spawn(off_loop(self._serve_gpu_metrics))
+
+    def _serve_gpu_metrics(self) -> None:
+        settings, collector = self._job.settings, GpuCollector(self._name, self._node.gpus.readings)
+        host, targets = self._job.metrics_host, Targets(self._run_dir, settings.metrics_targets)
+        try:
+            port = self._outlets.enter_context(exporter.serve(collector, host, 0))
+        except OSError as error:
+            say(f"cannot serve the GPUs' metrics on {host} ({error.strerror}); training goes on")
+            return
+        shown = self._interface.advertised if host in ("0.0.0.0", "::") else host
+        self._outlets.enter_context(targets.node(self._name, shown, port))
 
     def _interrupted(self, number: int) -> None:
         membership = self._membership

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from goodput.background import in_background
+from goodput.harness.spawn.descendants import die_with_parent
 
 T = TypeVar("T")
 
@@ -47,3 +51,22 @@ class Changes:
                 while not condition():
                     await self._event.wait()
         return bool(condition())
+
+
+async def run_child(command: Sequence[str], patience: float) -> bytes:
+    """Its standard output. Raises OSError, which TimeoutError is. It does not outlive this call, or this process."""
+    child = await asyncio.create_subprocess_exec(
+        *command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=die_with_parent,
+    )
+    try:
+        async with asyncio.timeout(patience):
+            return (await child.communicate())[0]
+    finally:
+        if child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)

@@ -25,7 +25,7 @@ class Subordinate(Protocol):
     host: str
     send: Callable[[m.Report], None]
 
-    def hello(self) -> m.Hello: ...
+    def greet(self) -> None: ...
 
     def receive(self, down: m.Down) -> None: ...
 
@@ -110,7 +110,7 @@ class Membership:
         asyncio.get_running_loop().call_soon(self._greet)
 
     def _greet(self) -> None:
-        self._node.send(self._node.hello())
+        self._node.greet()
         if self.signal:
             self._node.send(m.Interrupted(self.signal))
 

@@ -32,6 +32,20 @@ class Hello(_Message, frozen=True):
     gpus: int = 0
 
 
+class Equipped(_Message, frozen=True):
+    """The driver has answered since the `Hello`."""
+
+    gpus: int
+
+
+class Unhealthy(_Message, frozen=True):
+    """One of the job's GPUs must not be used, whether or not a worker has noticed."""
+
+    cause: str
+    ranks: list[int]
+    evidence: list[str]
+
+
 class Beat(_Message, frozen=True):
     pass
 
@@ -83,7 +97,7 @@ class Reply(_Message, frozen=True):
     error: str | None = None
 
 
-Report = Hello | Beat | Progress | Noted | Failed | Exited | Interrupted | Reply
+Report = Hello | Equipped | Unhealthy | Beat | Progress | Noted | Failed | Exited | Interrupted | Reply
 
 
 class Pulse(_Message, frozen=True):
@@ -116,6 +130,8 @@ class Start(_Message, frozen=True, kw_only=True):
     counter_offset: int = 0
     snapshot_every: int = 1
     cold: bool = False
+    measured_peak: float | None = None
+    compare_replicas: bool = True
 
 
 class SetCadence(_Message, frozen=True):
@@ -174,6 +190,23 @@ class Probe(_Message, frozen=True):
 class Probed(msgspec.Struct):
     sightings: list[Sighting]
     groups: dict[str, list[int]]
+
+
+class Profile(_Message, frozen=True):
+    ranks: list[int]
+    steps: int
+    folder: str
+    """Relative to the run directory."""
+
+
+class ExplainSlowness(_Message, frozen=True):
+    """The reply says why this rank's GPU is held back, if it is."""
+
+    rank: int
+
+
+class Check(_Message, frozen=True):
+    """Run `goodput check`, unless workers start first. The reply lists what failed."""
 
 
 class VerifySnapshot(_Message, frozen=True):
@@ -235,6 +268,9 @@ Order = (
     | Forward
     | Halt
     | Probe
+    | Profile
+    | ExplainSlowness
+    | Check
     | VerifySnapshot
     | VerifyCheckpoint
     | Write

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from goodput.harness.progress import Merger, Row, Windows
+from goodput.harness.rating import rate_job
 from goodput.harness.recorder import Recorder
-from goodput.harness.worker.protocol import Began
+from goodput.harness.worker.protocol import Began, Rating
 from goodput.ledger.events import Resumed, Snapshotted, Worked
 
 
@@ -37,6 +38,9 @@ class Timeline:
 
     def add(self, source: int, rows: Sequence[Row]) -> None:
         self._merger.add(source, rows)
+
+    def rated(self, ranks: Sequence[Rating]) -> None:
+        self._recorder.record(rate_job(ranks, self._recorder.time()))
 
     def snapshotted(self, step: int) -> None:
         self._snapshot = step

@@ -1,63 +1,58 @@
-"""Find the replicas whose state has silently come to differ from the others'."""
+"""Judge the checksums of state that several ranks should hold alike. Pure."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
-import msgspec
-
-from goodput.console import plural
-from goodput.monitors.ranks import format_ranks
-
-_NAMED_KEYS = 3
+Checksums = Mapping[str, int]
+"""One rank's, by `name/group`: an attached name, and a label that all holders of the same elements share."""
 
 
-class Divergence(msgspec.Struct, frozen=True):
-    ranks: tuple[int, ...]
-    """Those that differ from a majority; or, if there is none, all that were compared."""
-    outvoted: bool
-    """Whether there is a majority, which makes `ranks` culprits and not only suspects."""
-    keys: tuple[str, ...]
-    """The first few that differ."""
-    evidence: str
+class Disagreement(NamedTuple):
+    names: list[str]
+    suspects: list[int]
+    certain: bool
+    """Whether a majority outvoted them, rather than there being none."""
 
 
-def compare_replicas(checksums: Mapping[int, Mapping[str, int]], groups: Iterable[Iterable[int]]) -> list[Divergence]:
-    """One for each group whose ranks should hold equal tensors under equal keys, and do not.
-
-    A key is compared among the ranks of the group that give it, and ranks that gave nothing have no vote. Give a
-    rank's keys to one call only if the same group replicates them all.
-    """
-    distinct = dict.fromkeys(tuple(sorted(checksums.keys() & set(group))) for group in groups)
-    return [found for ranks in distinct if (found := _compare({rank: checksums[rank] for rank in ranks}))]
-
-
-def _compare(group: Mapping[int, Mapping[str, int]]) -> Divergence | None:
-    first = next(iter(group.values()), None)
-    if all(sums == first for sums in group.values()):
-        return None
-    keys: list[str] = []
-    culprits: set[int] = set()
-    suspects: set[int] = set()
-    for key in dict.fromkeys(key for sums in group.values() for key in sums):
-        camps: dict[int, set[int]] = defaultdict(set)
-        for rank, sums in group.items():
-            if key in sums:
-                camps[sums[key]].add(rank)
-        if len(camps) > 1:
-            keys.append(key)
-            voters, largest = set().union(*camps.values()), max(camps.values(), key=len)
-            if 2 * len(largest) > len(voters):
-                culprits |= voters - largest
+def compare(ranks: Mapping[int, Checksums]) -> Disagreement | None:
+    groups: dict[str, dict[int, int]] = defaultdict(dict)
+    for rank, checksums in ranks.items():
+        for label, checksum in checksums.items():
+            groups[label][rank] = checksum
+    names, outvoted, tied = set(), set[int](), set[int]()
+    for label, holders in groups.items():
+        ((commonest, votes),) = Counter(holders.values()).most_common(1)
+        if votes < len(holders):
+            names.add(label.rpartition("/")[0])
+            if 2 * votes > len(holders):
+                outvoted.update(rank for rank, checksum in holders.items() if checksum != commonest)
             else:
-                suspects |= voters
-    if not keys:
-        return None
-    ranks = culprits | suspects
-    outvoted = not suspects and 2 * len(ranks) < len(group)
-    named = ", ".join(keys[:_NAMED_KEYS]) + (f" and {len(keys) - _NAMED_KEYS:,} more" if keys[_NAMED_KEYS:] else "")
-    if outvoted:
-        verb = "differs" if len(ranks) == 1 else "differ"
-        evidence = f"{format_ranks(ranks)} {verb} from {plural(len(group) - len(ranks), 'other replica')} in {named}"
-    else:
-        evidence = f"{format_ranks(ranks)} disagree in {named}, with no majority to say which is right"
-    return Divergence(tuple(sorted(ranks)), outvoted, tuple(keys[:_NAMED_KEYS]), evidence)
+                tied.update(holders)
+    return Disagreement(sorted(names), sorted(outvoted or tied), bool(outvoted)) if names else None
+
+
+class Replicas:
+    """Tells a fault of the hardware from a script whose replicas drift apart by themselves.
+
+    Corruption does not come back at the same place, and does not begin with the first snapshot.
+    """
+
+    def __init__(self) -> None:
+        self.compared = True
+        """False once the replicas have turned out to differ by design."""
+        self._agreed_at = -1
+        self._disagreed_at = 0
+        self._outvoted: set[str] = set()
+
+    def agreed(self, step: int) -> None:
+        self._agreed_at = step
+
+    def disagreed(self, step: int, outvoted_node: str | None) -> Literal["by_design", "corruption", "again"]:
+        """`again` is corruption on a node that has been outvoted before."""
+        if self._agreed_at < self._disagreed_at:
+            self.compared = False
+            return "by_design"
+        self._disagreed_at, again = step, outvoted_node in self._outvoted
+        self._outvoted.update(filter(None, [outvoted_node]))
+        return "again" if again else "corruption"

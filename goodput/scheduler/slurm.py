@@ -1,6 +1,7 @@
 """What a process learns from Slurm's environment, and what it may ask of Slurm."""
 
 import re
+import signal
 import subprocess
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -103,6 +104,8 @@ def _seconds(text: str) -> float | None:
 
 
 def _call(*command: str, stdin: str = "", timeout: float | None = _TIMEOUT) -> str:
+    # A requeue sends SIGTERM to every process of the job, and the command inherits this thread's mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if timeout else [])
     try:
         done = subprocess.run(
             command, input=stdin, capture_output=True, errors="surrogateescape", timeout=timeout, check=False
@@ -111,6 +114,8 @@ def _call(*command: str, stdin: str = "", timeout: float | None = _TIMEOUT) -> s
         raise SlurmError(f"cannot run {command[0]} ({error.strerror}); is Slurm on this machine's PATH?") from error
     except subprocess.TimeoutExpired as error:
         raise SlurmError(f"{command[0]} did not answer in {error.timeout:.0f} s") from error
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode:
         raise SlurmError(f"{command[0]} refused: {' '.join(done.stderr.split())}")
     return done.stdout.strip()

@@ -48,8 +48,8 @@ class Slurm:
         wait_until(lambda: self.show("%T") == state, f"the job to be {state}")
 
     def release(self):
-        """Skip the two minutes for which a requeued job is held."""
-        self("on", "ctl", "scontrol", "update", f"JobId={self.job}", "StartTime=now")
+        """Skip the two minutes for which a requeued job is held, but not the second in which its credential is void."""
+        self("on", "ctl", "scontrol", "update", f"JobId={self.job}", "StartTime=now+3")
 
 
 @pytest.fixture
@@ -57,10 +57,12 @@ def slurm(lab, require):
     require("slurmctld", "slurm-wlm munge iproute2", root=True)
     folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # short, because it holds unix sockets
     slurm = Slurm(lab, folder)
-    slurm("up", 4)
-    yield slurm
-    slurm("down")
-    shutil.rmtree(folder)
+    try:
+        slurm("up", 4)
+        yield slurm
+    finally:
+        slurm("down")
+        shutil.move(folder, lab.folder / "slurm")  # for its logs
 
 
 def test_preemption_requeues_a_spare_takes_over_and_scancel_is_final(lab, slurm):

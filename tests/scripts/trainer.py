@@ -72,7 +72,13 @@ def report_oom_and_stay(_):
     time.sleep(3600)
 
 
+def flip_a_bit(_):
+    next(model.parameters()).data.view(torch.int32)[3, 3] ^= 1 << 10
+
+
 FAULTS = {
+    "flip": flip_a_bit,
+    "nan_weights": lambda _: next(model.parameters()).data.fill_(float("nan")),
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda _: os.kill(os.getpid(), signal.SIGSTOP),
     "raise": lambda _: fail(ValueError("injected")),
@@ -161,6 +167,7 @@ for step in run.steps(args.steps):
     scaler.step(optimizer)
     scaler.update()
     schedule.step()
+    inject("update", step)
     cursor.seen += 1 + rank
     ballast += 1
     time.sleep(args.step_seconds)

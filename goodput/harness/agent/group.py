@@ -32,7 +32,17 @@ from goodput.harness.spawn import roles
 from goodput.harness.spawn.helper import Helper, HelperGoneError
 from goodput.harness.spawn.processes import Processes, spawn_request
 from goodput.harness.spawn.warmth import Warmth
-from goodput.harness.worker.protocol import SPEC_VARIABLE, Began, Note, Outdated, Program, Raised, Taken, WorkerSpec
+from goodput.harness.worker.protocol import (
+    SPEC_VARIABLE,
+    Began,
+    Note,
+    Outdated,
+    Program,
+    Raised,
+    Taken,
+    UsesGpu,
+    WorkerSpec,
+)
 from goodput.monitors.kernel_log import read_kernel_log
 from goodput.monitors.signatures import Signatures
 from goodput.rundir import RunDir
@@ -135,6 +145,10 @@ class WorkerGroup:
             fixed_cadence=site.job.settings.snapshot_every is not None,
             log=None if bound_for else str(log),
             expected_environment=site.warmth.expected_environment(local_rank) if site.warmth else None,
+            flops_per_step=site.job.settings.flops_per_step,
+            peak_flops=site.job.settings.peak_flops,
+            measured_peak=start.measured_peak,
+            compare_replicas=site.job.settings.compare_replicas if start.compare_replicas else "never",
         )
         folder = site.custody.control_folder(start.attempt, rank)
         worker = Worker(rank, folder, spec, Stderr(bound_for, log), self._noted)
@@ -169,6 +183,8 @@ class WorkerGroup:
     def _noted(self, worker: Worker, note: Note) -> None:
         if isinstance(note, Raised):
             self._failed(worker, note)
+        elif isinstance(note, UsesGpu):
+            worker.gpu = note.uuid
         else:
             if isinstance(note, Began):
                 worker.attached = note.source != "script"

@@ -14,7 +14,7 @@ from torch.distributed import TCPStore
 
 from goodput.checkpoint import peer
 from goodput.checkpoint.integrity import verify_checkpoint, verify_snapshot
-from goodput.checkpoint.memory import SLOTS, SLOTS_WITH_PEERS, Held, MemoryTier, Room
+from goodput.checkpoint.memory import Held, MemoryTier, Room
 from goodput.checkpoint.storage import write_part
 from goodput.errors import GoodputError, UsageError
 from goodput.harness import messages as m
@@ -22,6 +22,9 @@ from goodput.harness.agent.custody import Custody
 from goodput.harness.agent.environment import shares_store, worker_environment
 from goodput.harness.agent.group import Site, WorkerGroup
 from goodput.harness.agent.probe import probe
+from goodput.harness.agent.checks import Checks
+from goodput.harness.agent.gpus import Gpus
+from goodput.harness.agent.worker import Worker
 from goodput.harness.job import Job
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.network import Interface
@@ -40,7 +43,7 @@ class Node:
         """Set to reach whoever leads now."""
         self.drained = False
         self._job, self._interface = job, interface
-        self._custody = Custody(tier, SLOTS_WITH_PEERS if job.clustered else SLOTS)
+        self._custody = Custody(tier, job.slots)
         self._capacity = tier.capacity(job.settings.snapshot_memory)
         self._group: WorkerGroup | None = None
         self._ended: WorkerGroup | None = None
@@ -66,12 +69,17 @@ class Node:
             warmth=self._make_warmth(processes, environment),
             report=self._report,
         )
+        self.gpus = Gpus(name, environment, self._site.signatures, lambda: self._workers, self._report)
+        self._checks = Checks(job.settings, job.settings.checkpoint_dir or run_dir.checkpoints, tier.path.parent)
 
-    def hello(self) -> m.Hello:
-        job = self._job
-        return m.Hello(job.config.nproc_per_node, job.preferred_seat, self._address, self._custody.held, self.drained)
+    def greet(self) -> None:
+        workers, seat = self._job.config.nproc_per_node, self._job.preferred_seat
+        self.send(m.Hello(workers, seat, self._address, self._custody.held, self.drained, self.gpus.count))
+        self.gpus.repeat_faults()
 
     def tick(self) -> None:
+        if self.gpus.has_found_more():
+            self.send(m.Equipped(self.gpus.count))
         if self._group:
             self._group.tick(time.monotonic())
 
@@ -105,13 +113,19 @@ class Node:
 
     def close(self, *, keep_snapshots: bool) -> None:
         self._site.processes.close()
+        self.gpus.close()
+        self._checks.cancel()
         if group := self._group or self._ended:
             group.flush_output()
         if not (keep_snapshots and self._custody.tier.held()):
             self._custody.tier.remove()
 
+    @property
+    def _workers(self) -> list[Worker]:
+        return group.workers if (group := self._group) else []
+
     async def _obey(self, order: m.Order) -> Any:
-        workers = self._group.workers if self._group else []
+        workers = self._workers
         match order:
             case m.OpenStore():
                 return self._open_store()
@@ -144,6 +158,14 @@ class Node:
                 self._group.signal(number)
             case m.Probe() if self._group:
                 return await probe(workers, order, self._site.signatures)
+            case m.Profile(ranks, steps, folder):
+                for worker in workers:
+                    if worker.rank in ranks:
+                        worker.profile(steps, self._site.run_dir.path / folder)
+            case m.ExplainSlowness(rank):
+                return self.gpus.throttling(rank)
+            case m.Check():
+                return await self._checks.failures()
             case m.GetRecipe() if self._site.warmth:
                 return self._site.warmth.recipe
             case m.WarmUp(recipe) if self._site.warmth:
@@ -184,6 +206,7 @@ class Node:
             raise UsageError(f"cannot listen on {host}:{port} ({error.strerror}); choose another port") from error
 
     async def _start(self, start: m.Start) -> bool:
+        self._checks.cancel()
         async with self._turn:
             warmth, workers = self._site.warmth, self._job.config.nproc_per_node
             server = await warmth.server() if warmth and not start.cold else None
@@ -197,7 +220,7 @@ class Node:
             return server is not None
 
     def _mark(self, helds: list[Held], *, busy: bool) -> None:
-        pages = {worker.rank: worker.page for worker in self._group.workers} if self._group else {}
+        pages = {worker.rank: worker.page for worker in self._workers}
         for held in helds:
             if held.rank in pages:
                 pages[held.rank].fields.busy[held.slot] = busy

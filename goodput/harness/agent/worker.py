@@ -37,6 +37,7 @@ class Worker:
         self.raised = False
         self.attached = False
         self.snapshot_step = -1
+        self.gpu: str | None = None
         self._on_note = on_note
         self._started = time.monotonic()
         folder.mkdir(parents=True)
@@ -85,6 +86,10 @@ class Worker:
             with contextlib.suppress(OSError):  # full, because it has not answered for hours
                 return bool(os.write(self._questions, msgspec.json.encode(question) + b"\n"))
         return False
+
+    def profile(self, steps: int, folder: Path) -> None:
+        (self.folder / protocol.PROFILE).write_bytes(os.fsencode(folder / f"rank-{self.rank}.json.gz"))
+        self.page.fields.profile_steps = steps
 
     def read_notes(self) -> None:
         for line in self._notes.read():

@@ -69,7 +69,8 @@ class Allocation:
         if not (job := self._id):
             return
         members, step = self._cluster.members, self._books.step
-        bad = sorted((self._books.lost_nodes | members.keys()) - self._cluster.ready)
+        sound = self._cluster.ready | {name for name, member in members.items() if member.left}
+        bad = sorted((self._books.lost_nodes | members.keys()) - sound)
         advanced = step > self._first_step or (not step and time.monotonic() - self._since >= LONG_ATTEMPT)
         try:
             await off_loop(lambda: self._requeue(job, bad, advanced))
@@ -98,7 +99,9 @@ class Allocation:
         if (host := self._batch_host) is None:
             return None
         member = self._cluster.members.get(host)
-        gone = member.state == "lost" and not member.retired if member else host in self._books.lost_nodes
+        gone = (
+            member.state == "lost" and not (member.retired or member.left) if member else host in self._books.lost_nodes
+        )
         self._batch_host_missed = self._batch_host_missed + 1 if gone else 0
         if self._batch_host_missed <= self._job.beats_to_miss:  # a node that was only cut off may yet return
             return None

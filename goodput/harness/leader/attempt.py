@@ -1,33 +1,39 @@
 """One start of the job's workers, followed until it finishes, fails or is stopped."""
 
+import dataclasses
 import signal
 import time
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from goodput.checkpoint.cadence import Cadence
 from goodput.checkpoint.memory import Version
 from goodput.console import plural, say
 from goodput.errors import GoodputError
 from goodput.harness import messages as m
-from goodput.harness.job import Job
 from goodput.harness.leader import blame
-from goodput.harness.leader.cluster import Cluster, Member
-from goodput.harness.leader.hang_watch import HangWatch
-from goodput.harness.leader.probes import Probes
-from goodput.harness.leader.saver import Saver
-from goodput.harness.leader.straggler_watch import StragglerWatch
+from goodput.harness.leader.cluster import Member
+from goodput.harness.leader.context import Context, Lineup
+from goodput.harness.leader.soundness import Soundness
+from goodput.harness.leader.watches import Watches
 from goodput.harness.loop import spawn
-from goodput.harness.recorder import Recorder
 from goodput.harness.timeline import Timeline
-from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Outdated, Returned, Source, Taken
-from goodput.ledger.events import AttemptStarted, Incident
-from goodput.monitors.deadlines import Deadlines
-from goodput.monitors.stragglers import Straggler
+from goodput.harness.worker.protocol import (
+    Began,
+    Diverged,
+    FromStorage,
+    Left,
+    Note,
+    Outdated,
+    Rating,
+    Returned,
+    Source,
+    Taken,
+    Traced,
+)
+from goodput.ledger.events import AttemptStarted
 from goodput.policy import Fault, Reach
 
 _WAIT_FOR_A_CAUSE = 1.5
@@ -36,41 +42,18 @@ _WAIT_FOR_ALL_TO_FINISH = 30.0
 Ending = Fault | Literal["finished", "stopped", "outdated"]
 
 
-@dataclass
-class Context:
-    """What every attempt of a leader has in common."""
-
-    job: Job
-    cluster: Cluster
-    recorder: Recorder
-    saver: Saver
-    cadence: Cadence
-    deadlines: Deadlines
-    warn: Callable[[str], None]
-    stop_signal: int | None = None
-    """Set when the job is to stop. 0 if it is to start again at once, in other seats."""
-
-
 class Attempt:
     def __init__(self, context: Context, seats: list[str], since: float | None) -> None:
         """`since` is when training was interrupted, if it was."""
         self._context, self._cluster, self._since = context, context.cluster, since
         self.number = context.recorder.books.attempts
-        self.seats = seats
-        self._members = {name: self._cluster.members[name] for name in seats}
-        self.ranks_of: dict[str, range] = {}
-        self.world_size = 0
-        for name, member in self._members.items():
-            self.ranks_of[name] = range(self.world_size, self.world_size + member.hello.workers)
-            self.world_size += member.hello.workers
-        self.node_of = {rank: name for name, ranks in self.ranks_of.items() for rank in ranks}
+        self.lineup = lineup = Lineup(self._cluster, seats)
+        self.seats, self.world_size = seats, lineup.world_size
         self._started = time.monotonic()
         self._timeline = Timeline(context.recorder, len(seats), self._started)
         self._seat_of = {name: seat for seat, name in enumerate(seats)}
-        probes = Probes(self._cluster, seats)
-        self._hangs = HangWatch(context.job, context.deadlines, probes, self.node_of)
-        self._stragglers = StragglerWatch(probes, self._straggling)
-        self._hang: Fault | None = None
+        self.watches = Watches(context, lineup, self._timeline)
+        self._soundness = Soundness(context, lineup)
         self._source: Source | None = None
         self._warm = False
         self._began: dict[int, Began] = {}
@@ -117,7 +100,7 @@ class Attempt:
                     restart_count=restart_count,
                     seat=seat,
                     seats=len(self.seats),
-                    first_rank=self.ranks_of[name].start,
+                    first_rank=self.lineup.ranks_of[name].start,
                     world_size=self.world_size,
                     master=msgspec.convert(opened.value, m.Address),
                     source=source,
@@ -125,6 +108,8 @@ class Attempt:
                     counter_offset=books.counter_offset,
                     snapshot_every=context.cadence.every,
                     cold=cold,
+                    measured_peak=context.measured_peak,
+                    compare_replicas=context.replicas.compared,
                 )
         self._warm = any(reply.value for reply in (await self._ask(starts)).values())
         context.recorder.record(
@@ -140,26 +125,27 @@ class Attempt:
 
     async def watch(self) -> Ending:
         context = self._context
-        monitors = [spawn(self._monitor(self._watch_for_hangs()))]
-        if self.world_size > 1:
-            monitors.append(spawn(self._monitor(self._stragglers.run())))
+        self.watches.start()
         try:
             await self._until(lambda: context.stop_signal is not None)
             if not self._is_over():
                 await self._stop()
         finally:
-            for monitor in monitors:
-                monitor.cancel()
+            self.watches.stop()
         if context.saver.fatal:
             raise GoodputError(context.saver.fatal)
         if self._outdated:
             return "outdated"
         # A script that does not attach dies of the signal that it is sent, and a job that is saved has nothing to lose.
         if not (context.stop_signal and (self._forwarded or self._last)):
+            if broken := self._broken():
+                return dataclasses.replace(context.broken.pop(broken), step=self.step)
+            if self._soundness.is_spoilt:
+                return await self._soundness.fault()
             if (self._failures and not self._forwarded) or self._lost:
                 return await self._fault()
-            if self._hang:
-                return self._hang
+            if self.watches.hang:
+                return self.watches.hang
         finished = context.stop_signal is None or (self._all_exited_cleanly() and self._has_finished())
         return "finished" if finished else "stopped"
 
@@ -176,22 +162,20 @@ class Attempt:
 
     def tick(self) -> None:
         if not self._closed:
-            rows = self._timeline.advance(time.monotonic())
-            self._hangs.observe(rows)
-            self._stragglers.observe(rows)
+            self.watches.observe(self._timeline.advance(time.monotonic()))
 
     def lost(self, member: Member) -> None:
-        if self._members.get(member.name) is member:
+        if self.lineup.members.get(member.name) is member:
             self._lost.append(member)
 
     def node_loss(self) -> Fault | None:
         if not self._lost:
             return None
-        ranks_of = {member.name: self.ranks_of[member.name] for member in self._lost}
+        ranks_of = {member.name: self.lineup.ranks_of[member.name] for member in self._lost}
         return blame.node_loss(ranks_of, self.step, min(member.heard_at for member in self._lost))
 
     def hear(self, member: Member, report: m.Progress | m.Noted | m.Failed | m.Exited) -> None:
-        if report.attempt != self.number or self._closed or self._members.get(member.name) is not member:
+        if report.attempt != self.number or self._closed or self.lineup.members.get(member.name) is not member:
             return
         match report:
             case m.Progress():
@@ -211,12 +195,18 @@ class Attempt:
         match note:
             case Began():
                 self._began[rank] = note
-                self._hangs.expects_steps = True
+                self.watches.hangs.expects_steps = True
                 self._timeline.began(replace(note, at=member.on_our_clock(note.at)))
                 if len(self._began) == self.world_size:
                     self._announce(note)
-            case Taken():
+            case Taken() if self._soundness.admits(rank, note):
                 self._taken(member, rank, note)
+            case Diverged():
+                self._soundness.diverged(rank, note)
+            case Rating():
+                self.watches.rated(rank, note)
+            case Traced():
+                self.watches.profiling.traced(rank, note)
             case Left():
                 self._left = True
             case Returned():
@@ -227,7 +217,6 @@ class Attempt:
 
     def _taken(self, member: Member, rank: int, note: Taken) -> None:
         context, version = self._context, note.held.version
-        context.saver.diverged |= note.diverged
         self._costs[version] = max(note.cost, self._costs.get(version, 0.0))
         if note.last:
             if not self._parting:
@@ -279,48 +268,14 @@ class Attempt:
                 await self._until(lambda: False, grace)
                 saving.cancel()
 
-    async def _monitor(self, work: Coroutine[Any, Any, None]) -> None:
-        try:
-            await work
-        except Exception as error:
-            self._context.warn(f"a monitor has failed, and training goes on without it: {error!r}")
-
-    async def _watch_for_hangs(self) -> None:
-        self._hang = await self._hangs.until_hung()
-        self._cluster.changes.notify()
-
-    def _straggling(self, found: Straggler | None, is_new: bool) -> None:
-        self._timeline.flush()
-        self._timeline.straggling = found.share if found else 0.0
-        if found and is_new:
-            recorder, node = self._context.recorder, self.node_of[found.rank]
-            headline = (
-                f"rank {found.rank} on {node} is a straggler: the others wait for it for {found.share:.0%} of each step"
-            )
-            say(headline)
-            recorder.record(
-                Incident(
-                    time=recorder.time(),
-                    kind="straggler",
-                    cause="slow_rank",
-                    action="none",
-                    excess=found.seconds,
-                    step=self.step,
-                    role=self._context.job.config.role,
-                    ranks=[found.rank],
-                    nodes=[node],
-                    evidence=[headline],
-                )
-            )
-
     async def _fault(self) -> Fault:
         deadline = time.monotonic() + _WAIT_FOR_A_CAUSE
         while not (self._lost or blame.is_conclusive(self._failures)):
-            silent = any(member.missed > 1 for member in self._members.values())
+            silent = any(member.missed > 1 for member in self.lineup.members.values())
             if not silent and (time.monotonic() > deadline or len(self._exits) == self.world_size):
                 break
             await self._cluster.changes.until(lambda: self._lost or blame.is_conclusive(self._failures), 0.05)
-        return self.node_loss() or blame.blame(self._failures, self._exits, self.node_of)
+        return self.node_loss() or blame.blame(self._failures, self._exits, self.lineup.node_of)
 
     def _announce(self, began: Began) -> None:
         if began.step is None or (began.source in ("none", "script") and self._since is None):
@@ -344,10 +299,12 @@ class Attempt:
         await self._cluster.changes.until(lambda: self._is_over() or condition(), patience)
 
     def _is_over(self) -> bool:
-        ended = (
-            self._failures or self._lost or self._hang or self._outdated or self._closed or self._context.saver.fatal
-        )
-        return bool(ended) or len(self._exits) == self.world_size
+        failed = self._failures or self._lost or self.watches.hang or self._soundness.is_spoilt or self._broken()
+        ended = self._outdated or self._closed or self._context.saver.fatal or len(self._exits) == self.world_size
+        return bool(failed or ended)
+
+    def _broken(self) -> str | None:
+        return next((node for node in self._context.broken if node in self.lineup.members), None)
 
     def _has_finished(self) -> bool:
         return self._left or (self._last is not None and self._last.final)

@@ -22,9 +22,12 @@ class Member:
     name: str
     session: str
     hello: m.Hello
+    gpus: int
     state: Literal["ready", "drained", "lost"] = "ready"
     retired: bool = False
     benched: bool = False
+    left: bool = False
+    """It was a spare, and was asked to stop."""
     missed: int = 0
     joined_at: float = field(default_factory=time.monotonic)
     heard_at: float = field(default_factory=time.monotonic)
@@ -107,7 +110,7 @@ class Cluster:
             if member and member.state != "lost":  # it came back before we missed it
                 self.lose(member)
             self.members.pop(up.node, None)  # to the end of the line
-            member = self.members[up.node] = Member(up.node, up.session, report)
+            member = self.members[up.node] = Member(up.node, up.session, report, report.gpus)
             self._asked[up.node] = {}
             self.ready.add(up.node)
             if report.drained:

@@ -14,19 +14,23 @@ from goodput.harness import messages as m
 from goodput.harness.job import Job
 from goodput.harness.leader import blame
 from goodput.harness.leader.allocation import Allocation
-from goodput.harness.leader.attempt import Attempt, Context
+from goodput.harness.leader.attempt import Attempt
 from goodput.harness.leader.cluster import Cluster, Member
+from goodput.harness.leader.context import Context
+from goodput.harness.leader.inspections import Inspections
+from goodput.harness.leader.roll import Roll
 from goodput.harness.leader.saver import Saver
 from goodput.harness.leader.seating import Seating
 from goodput.harness.leader.sources import Sources
 from goodput.harness.leader.spares import Spares
 from goodput.harness.recorder import Recorder
 from goodput.harness.worker.protocol import Signalled, Warned
-from goodput.ledger.events import Action, Ended, Incident, IncidentKind, NodeChanged, NodeState, Saving, Status
+from goodput.ledger.events import Action, Ended, Incident, IncidentKind, Saving, Status
 from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.ranks import format_ranks
 from goodput.policy import Decision, Fault, History, Reach
 from goodput.rundir import RunDir
-from goodput.status import NodeStatus, Roster
+from goodput.status import Roster
 
 _WARNINGS_REMEMBERED = 256
 
@@ -35,12 +39,12 @@ class Leader:
     def __init__(self, job: Job, cluster: Cluster, recorder: Recorder, run_dir: RunDir, run_id: str) -> None:
         self._job, self._cluster, self._recorder, self._run_dir = job, cluster, recorder, run_dir
         checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
-        self._saver = Saver(job.settings, checkpoints, run_id, cluster, recorder, self._warn)
+        self._saver = Saver(job, checkpoints, run_id, cluster, recorder, self._warn)
         self._sources = Sources(checkpoints, run_id, cluster, self._saver, recorder)
         self._seating = Seating(job, cluster, recorder)
         cadence = Cadence(job.settings.snapshot_every, job.settings.checkpoint_every)
         deadlines = Deadlines(job.settings.hang_timeout, job.settings.hang_ceiling, job.settings.startup_timeout)
-        self._context = Context(job, cluster, recorder, self._saver, cadence, deadlines, self._warn)
+        self._context = Context(job, run_dir, cluster, recorder, self._saver, cadence, deadlines, self._warn)
         self._history = History(restarts=recorder.books.restarts)
         self._attempt: Attempt | None = None
         self._interrupted_at: float | None = None
@@ -49,7 +53,8 @@ class Leader:
         self._spares = Spares(cluster)
         self.allocation = Allocation(job, cluster, recorder.books)
         self._said: OrderedDict[str, None] = OrderedDict()
-        self._recorded: dict[str, NodeState] = {}
+        self._roll = Roll(cluster, recorder)
+        self._inspections = Inspections(job.settings, cluster, self._condemn)
         self.beat = 0
         self.error: GoodputError | None = None
         cluster.on_report, cluster.on_lost = self._hear, self._lose
@@ -71,7 +76,7 @@ class Leader:
         self.beat += 1
         self._cluster.count_beat()
         self._recorder.keep_alive()
-        self._record_nodes()
+        self._roll.record(self.roster(None).nodes)
         self._saver.write_if_due()
         if not self._context.stop_signal and (notice := self.allocation.notice()):
             self._plan_stop(signal.SIGTERM, "preemption", notice.cause, "requeue", f"{notice.headline}: stopping")
@@ -80,6 +85,7 @@ class Leader:
         attempt.tick()
         if attempt.stepping and self._context.stop_signal is None:
             self._spares.warm_up(self._seating.spares(), like=attempt.seats[0])
+            self._inspections.tend(self._seating.spares())
             if self._seating.could_grow() and attempt.attached:
                 self._plan_stop(0, "drain", "nodes_joined", "resize", "more nodes have come; growing at the next step")
 
@@ -91,19 +97,17 @@ class Leader:
             action: Action = "replace_node" if self._seating.without([node]).can_replace else "resize"
             self._plan_stop(0, "drain", "requested", action, f"draining {node} at the next step", node)
 
+    async def profile(self, steps: int, ranks: list[int] | None) -> str:
+        if self._attempt is None:
+            raise GoodputError("the workers are not running")
+        return await self._attempt.watches.profiling.capture(steps, ranks, "requested")
+
     def roster(self, metrics_url: str | None) -> Roster:
-        ranks_of, seated = self._attempt.ranks_of if self._attempt else {}, set(self._seating.seats)
-        nodes = {name: NodeStatus(name, "lost", []) for name in self._recorder.books.lost_nodes}
-        for name, member in self._cluster.members.items():
-            if member.state != "lost" and (name in ranks_of or (name in seated and not member.retired)):
-                nodes[name] = NodeStatus(name, "active", list(ranks_of.get(name, ())))
-            else:
-                state: NodeState = "drained" if member.retired else "spare" if member.state == "ready" else "lost"
-                nodes[name] = NodeStatus(name, state, [])
-        warm = sorted(name for name in self._spares.warm if nodes[name].state == "spare")
+        nodes = self._roll.call(self._seating.seats, self._attempt.lineup.ranks_of if self._attempt else {})
+        warm = [node.name for node in nodes if node.state == "spare" and node.name in self._spares.warm]
         size = self._seating.size
         least = size.least + -size.least % size.multiple
-        return Roster([nodes[name] for name in sorted(nodes)], least, metrics_url, warm)
+        return Roster(nodes, least, metrics_url, warm)
 
     def abandon(self) -> None:
         """Another agent leads now."""
@@ -113,8 +117,14 @@ class Leader:
         """The job's status if this ends it."""
         context, books = self._context, self._recorder.books
         context.stop_signal = context.stop_signal or None  # a change of seats has had its stop
+        for fault in list(context.broken.values()) if self._seating.without(context.broken).can_shrink else []:
+            self._condemn(fault)  # it was reported after the attempt had ended for another reason
         if not await self._seating.gather(lambda: context.stop_signal, self._vacate):
             return self._short_of_nodes()
+        if faults := await self._inspections.before_attempt(self._seating.seats):
+            if not self._seating.without([]).can_shrink:
+                raise GoodputError(f"too few sound nodes are left, since {faults[0].nodes[0]} failed its check")
+            return None
         self._saver.seats, self._vacate = self._seating.seats, []
         attempt = self._attempt = Attempt(context, self._seating.seats, self._interrupted_at)
         source = await self._sources.choose()
@@ -144,15 +154,39 @@ class Leader:
         self._interrupted_at = fault.began or noticed
         self._show(fault, decision, noticed)
         for member in (self._cluster.members.get(name) for name in fault.nodes):
-            if member and member.state == "ready" and decision.retire:
-                self._cluster.retire(member)
-                self.allocation.condemn(member.name, fault.cause)
+            if member and decision.retire:
+                self._retire(member, fault.cause)
             elif member and decision.bench:
                 member.benched, self._vacate = True, [member.name]
+        self._inspections.suspect(fault.nodes if decision.check else [])
         if decision.action == "requeue":
             self.allocation.cause = fault.cause
         ends: dict[Action, Status] = {"stop": "failed", "requeue": "stopped", "none": "succeeded"}
         return ends.get(decision.action)
+
+    def _unhealthy(self, member: Member, report: m.Unhealthy) -> None:
+        whose = f" of {format_ranks(report.ranks)}" if report.ranks else ""
+        headline = f"a GPU{whose} on {member.name} has failed ({report.evidence[0]})"
+        evidence = [headline, *report.evidence[1:]]
+        fault = Fault(
+            "gpu_fault", report.cause, headline, "replace_node", report.ranks, [member.name], evidence=evidence
+        )
+        if member.name in self._seating.seats and member.state == "ready":
+            self._context.broken.setdefault(member.name, fault)
+        else:
+            self._condemn(fault)
+
+    def _condemn(self, fault: Fault) -> None:
+        """Take a node that has no workers out of use."""
+        if (member := self._cluster.members[fault.nodes[0]]).state == "ready":
+            self._show(fault, Decision("none", "it gets no work", self._history), time.monotonic())
+            self._retire(member, fault.cause)
+
+    def _retire(self, member: Member, cause: str) -> None:
+        self._context.broken.pop(member.name, None)
+        if member.state == "ready":
+            self._cluster.retire(member)
+            self.allocation.condemn(member.name, cause)
 
     async def _take_over(self, predecessor: str, last_heard: float) -> Status | None:
         books, cluster = self._recorder.books, self._cluster
@@ -205,6 +239,10 @@ class Leader:
                 self._pulse(member)
             case m.Beat():
                 self._pulse(member)
+            case m.Equipped(gpus):
+                member.gpus = gpus
+            case m.Unhealthy():
+                self._unhealthy(member, report)
             case m.Interrupted(number) | m.Noted(note=Signalled(number)):
                 self._interrupted(member, number)
             case m.Noted(note=Warned(text)):
@@ -218,12 +256,15 @@ class Leader:
     def _lose(self, member: Member) -> None:
         self._saver.lost(member)
         self._spares.forget(member.name)
+        self._inspections.forget(member.name)
+        self._context.broken.pop(member.name, None)
         if self._attempt:
             self._attempt.lost(member)
 
     def _interrupted(self, member: Member, number: int) -> None:
         if member.name not in self._seating.seats and member.name != self._cluster.own_name:
             self._cluster.tell([member.name], m.Leave("stopped", keep_snapshots=True))  # only a spare is going
+            member.left = True
             self._cluster.lose(member)
         elif not self._context.stop_signal:
             name = signal.Signals(number).name
@@ -251,21 +292,12 @@ class Leader:
                 planned=True,
                 step=attempt.step if attempt else None,
                 role=self._job.config.role,
-                ranks=list(attempt.ranks_of[node]) if attempt and node else [],
+                ranks=list(attempt.lineup.ranks_of[node]) if attempt and node else [],
                 nodes=[node] if node else [],
             )
         )
         say(message)
         self._cluster.changes.notify()
-
-    def _record_nodes(self) -> None:
-        for node in self.roster(None).nodes:
-            if self._recorded.get(node.name) != node.state:
-                self._recorded[node.name], member = node.state, self._cluster.members.get(node.name)
-                gpus = member.hello.gpus if member else 0
-                self._recorder.record(
-                    NodeChanged(time=self._recorder.time(), node=node.name, state=node.state, gpus=gpus)
-                )
 
     def _show(self, fault: Fault, decision: Decision, noticed: float) -> None:
         self._recorder.record(

@@ -16,7 +16,8 @@ from goodput.harness.lease import Lease, write_lease
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.recorder import Recorder
 from goodput.rundir import RunDir
-from goodput.status import Roster, take_drain_requests, write_roster
+from goodput.status import Roster, write_roster
+from goodput.steering import Answer, Drain, Profile, Request, answer, take_requests
 
 _FAREWELL = 3.0
 
@@ -87,13 +88,23 @@ class Office:
         """Returns if a later epoch exists."""
         while True:
             roster = self._leader.roster(self._outlets.metrics_url)
-            if (drains := await off_loop(lambda: self._visit(roster))) is None:  # noqa: B023 - awaited at once
+            if (requests := await off_loop(lambda: self._visit(roster))) is None:  # noqa: B023 - awaited at once
                 return
-            for node in drains:
-                self._leader.drain(node)
+            for request in requests:
+                if isinstance(request, Drain):
+                    self._leader.drain(request.node)
+                else:
+                    spawn(self._profile(request))
             await asyncio.sleep(self._job.beat / 2 if self._job.clustered else 1.0)
 
-    def _visit(self, roster: Roster) -> list[str] | None:
+    async def _profile(self, request: Profile) -> None:
+        try:
+            outcome = Answer(await self._leader.profile(request.steps, request.ranks))
+        except GoodputError as error:
+            outcome = Answer(error=str(error))
+        await off_loop(lambda: answer(self._run_dir, request, outcome))
+
+    def _visit(self, roster: Roster) -> list[Request] | None:
         run_dir, epoch = self._run_dir, self._recorder.epoch
         if self._job.clustered:
             with contextlib.suppress(OSError):
@@ -103,4 +114,4 @@ class Office:
         if roster != self._roster:
             write_roster(run_dir, roster)
             self._roster = roster
-        return take_drain_requests(run_dir) if self._job.clustered else []
+        return take_requests(run_dir)

@@ -13,12 +13,12 @@ from goodput.checkpoint.retention import Stamp
 from goodput.checkpoint.storage import CheckpointDir
 from goodput.errors import DamagedError
 from goodput.harness import messages as m
+from goodput.harness.job import Job
 from goodput.harness.leader.catalog import Catalog
 from goodput.harness.leader.cluster import Cluster, Member
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.recorder import Recorder
 from goodput.ledger.events import Checkpointed, CheckpointFailed
-from goodput.settings import Settings
 
 _RETRY_AFTER = 30.0
 _SLOW = 5.0  # a write that is quicker than this is not called slow, however short the interval
@@ -27,17 +27,19 @@ _SLOW = 5.0  # a write that is quicker than this is not called slow, however sho
 class Saver:
     def __init__(
         self,
-        settings: Settings,
+        job: Job,
         checkpoints: CheckpointDir,
         run_id: str,
         cluster: Cluster,
         recorder: Recorder,
         warn: Callable[[str], None],
     ) -> None:
+        settings, self._slots = job.settings, job.slots
         self.catalog = Catalog()
         self.durable = (-1, False)
         """The step of the newest checkpoint, and whether it is final."""
-        self.diverged = False
+        self.diverged_at: int | None = None
+        """A step whose loss was not finite, until the job has passed it with one that is."""
         self.seats: Sequence[str] = ()
         self.fatal: str | None = None
         self._settings, self._checkpoints, self._run_id = settings, checkpoints, run_id
@@ -102,6 +104,11 @@ class Saver:
         self._cluster.tell(self._cluster.members, m.KeepOnly(list(kept)))
         self._copy_newest()  # a lost node took one copy with it, and the next failure may come before a new snapshot
 
+    def distrust_from(self, step: int) -> None:
+        """Forget the snapshots of this step and later ones, if the job has an earlier one to go back to."""
+        if earlier := [version for version in self.catalog.complete() if version.step < step]:
+            self.start_again_from(earlier[0])
+
     def lost(self, member: Member) -> None:
         self.catalog.drop_node(member.name)
         if (keeper := self._keepers.get(member.name)) and member.hello.address:
@@ -113,7 +120,11 @@ class Saver:
                 task.cancel()
 
     def _release(self) -> None:
-        self._tell_all(self.catalog.pop_needless([*self._pins, *filter(None, [self._copied])]))
+        complete, kept = self.catalog.complete(), {*self._pins, *filter(None, [self._copied])}
+        # Weights that a step has spoilt show only in the next loss, so the snapshot before is kept if a slot is spare.
+        if len(kept.union(complete[:2])) < self._slots:
+            kept.update(complete[:2])
+        self._tell_all(self.catalog.pop_needless(kept))
 
     def _tell_all(self, versions: list[Version]) -> None:
         if versions:
@@ -174,8 +185,8 @@ class Saver:
         self._cluster.changes.notify()
 
     async def _prune(self, stamp: Stamp) -> None:
-        if self.diverged:
-            self._warn("a recorded loss was not finite, so no checkpoint is pruned from here on")
+        if self.diverged_at is not None:
+            self._warn("a recorded loss was not finite, so no checkpoint is pruned")
             return
         try:
             await off_loop(lambda: self._checkpoints.prune(stamp, self._settings.keep))

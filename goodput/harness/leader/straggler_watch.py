@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from statistics import median
 
 from goodput.harness import messages as m
@@ -20,7 +20,7 @@ _RECHECK = 60.0
 class StragglerWatch:
     """Dumps cost the ranks milliseconds, so they are taken early on, when steps get slower, and otherwise rarely."""
 
-    def __init__(self, probes: Probes, on_change: Callable[[Straggler | None, bool], None]) -> None:
+    def __init__(self, probes: Probes, on_change: Callable[[Straggler | None, bool], Awaitable[None]]) -> None:
         self._probes, self._on_change = probes, on_change
         self._steps: deque[tuple[float, float]] = deque(maxlen=2 * WINDOW)
         self._laggards = Laggards()
@@ -74,4 +74,4 @@ class StragglerWatch:
         found, before = self._laggards.straggler(), self._current
         self._current = found
         if found or before:
-            self._on_change(found, found is not None and (before is None or before.rank != found.rank))
+            await self._on_change(found, found is not None and (before is None or before.rank != found.rank))

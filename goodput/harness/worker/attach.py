@@ -10,11 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from goodput import settings
 from goodput.checkpoint.dcp import DcpFolder
 from goodput.checkpoint.entries.base import Marked
+from goodput.checkpoint.entries.modules import ModuleEntry
 from goodput.checkpoint.layout import Layout
 from goodput.checkpoint.manifest import is_dcp_folder
 from goodput.checkpoint.peer import Peer
@@ -24,10 +27,13 @@ from goodput.checkpoint.spread import World
 from goodput.checkpoint.state import State
 from goodput.console import say
 from goodput.errors import StateError
+from goodput.harness.worker.device_timer import DeviceTimer, mark_cuda_stream
 from goodput.harness.worker.link import AgentLink, Link, agent_link
 from goodput.harness.worker.meter import Meter
 from goodput.harness.worker.page import Page
-from goodput.harness.worker.protocol import Began, FromMemory, FromStorage, Signalled, Warned, WorkerSpec
+from goodput.harness.worker.profiler import Profiler
+from goodput.harness.worker.protocol import Began, Diverged, FromMemory, FromStorage, Signalled, Warned, WorkerSpec
+from goodput.harness.worker.rater import Rater, Workload
 from goodput.harness.worker.readings import Readings
 from goodput.harness.worker.run import Run
 from goodput.harness.worker.saving import Saving
@@ -58,6 +64,11 @@ def attach(
     on_resize: OnResize | None = None,
     overlap: bool = False,
     allow_pickle: bool = False,
+    flops_per_step: float | Literal["count"] | None = None,
+    flops_per_token: float | None = None,
+    tokens_per_step: float | None = None,
+    sequence_length: int | None = None,
+    peak_flops: float | None = None,
 ) -> Run:
     """Restore the newest state into these objects, if the run has any, and keep saving them. Call on all ranks.
 
@@ -72,11 +83,17 @@ def attach(
         overlap: Promise that parameters and optimizer state change only in `optimizer.step()`, which lets
             their copy run behind the next forward and backward pass.
         allow_pickle: Store values that are not plain data as pickles, and load them. Loading can run code.
+        flops_per_step: For MFU: of the whole job, without recomputation. "count" counts those of one real step.
+        flops_per_token: The same for one token. With neither, it comes from the attached model's shape.
+        tokens_per_step: Of the whole job, unless `run.record(tokens=)` gives each rank's share.
+        sequence_length: For attention's part in the model's shape. By default, the model's declared context.
+        peak_flops: Of this rank's device, in place of the one that is looked up.
 
     Raises:
         StateError: A value cannot be saved, or does not match what is stored.
     """
     began, world = monotonic(), World.current()
+    workload = Workload(flops_per_step, flops_per_token, tokens_per_step, sequence_length, peak_flops)
     attached = State(state, world, allow_pickle=allow_pickle)
     capture = attached.capture(loaders=False)
     # torchrun keeps its store across restarts, so the count is part of every key.
@@ -98,13 +115,18 @@ def attach(
 
     attached.settle_shared_keys(capture, f"{exchange}/keys")
     step = _restore(attached, link, on_resize, began)
-    meter = Meter(link.page)
-    readings = Readings(meter)
+    meter = Meter(link.page, DeviceTimer(mark_cuda_stream) if torch.cuda.is_initialized() else None)
+    readings = Readings(meter, lambda at: link.send(Diverged(at)))
+    modules = [entry.module for entry in attached.entries if isinstance(entry, ModuleEntry)]
+    measurers = [Rater(link, meter, modules, workload).at_boundary]
+    if isinstance(link, AgentLink):
+        measurers.append(Profiler(link, meter).at_boundary)
     saving = Saving(attached, link, meter, readings, overlap=overlap)
     saving.prepare(capture if step is None else attached.capture(loaders=False))
     _closing.callback(saving.close)
     meter.begin(step or 0)
-    return Run(link.page, meter, readings, saving, attempt=link.spec.attempt, restored=step is not None)
+    attempt, restored = link.spec.attempt, step is not None
+    return Run(link.page, meter, readings, saving, measurers=measurers, attempt=attempt, restored=restored)
 
 
 def _unsaved_run(world: World) -> Run:

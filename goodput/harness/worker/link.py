@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ import msgspec
 
 from goodput.harness.worker import protocol, witness
 from goodput.harness.worker.page import Page
-from goodput.harness.worker.protocol import Note, WorkerSpec
+from goodput.harness.worker.protocol import Note, UsesGpu, WorkerSpec
 
 
 class Link(Protocol):
@@ -59,6 +60,8 @@ class AgentLink:
     def ready(self) -> None:
         """The script has set itself up: it is attaching, or taking its first optimizer step."""
         self.answer_questions()
+        if (cuda := sys.modules["torch"].cuda).is_initialized():
+            self.send(UsesGpu(f"GPU-{cuda.get_device_properties(cuda.current_device()).uuid}"))
         on_ready, self.on_ready = self.on_ready, None
         if on_ready:
             on_ready()

@@ -1,14 +1,18 @@
 """Time a worker's steps, phases and stalls, and write them to its page."""
 
 import math
+from collections.abc import Sequence
 from time import monotonic
 
+from goodput.harness.worker.device_timer import DeviceTimer
 from goodput.harness.worker.page import MAX_PHASES, Page
+
+_Open = tuple[tuple[int, bool], ...]  # the index of each open phase, and whether it waits for input
 
 
 class Meter:
-    def __init__(self, page: Page) -> None:
-        self._page = page
+    def __init__(self, page: Page, device: DeviceTimer[_Open] | None = None) -> None:
+        self._page, self._device = page, device
         self._fields = page.fields
         self.done, self._seconds = page.totals()  # from the steps that the optimizer's hooks saw before `attach`
         self.loss = math.nan
@@ -51,12 +55,16 @@ class Meter:
         """The time from `since` until now went to a snapshot, whatever phase is open."""
         self._credit(since)
         self._mark = now = monotonic()
+        if self._device and self._open:
+            self._device.lap(None)
         self._stall += now - since
         self._step_stall += now - since
         self._claimed += now - since
 
     def enter(self, name: str, wait: bool, timeout: float) -> None:
         now = self._credit()
+        if self._device and not self._open:
+            self._device.lap(None)
         index = self._indices.get(name)
         self._open.append((self._index_for(name) if index is None else index, wait))
         self._deadlines.append((now + timeout, timeout, now) if timeout else None)
@@ -78,14 +86,21 @@ class Meter:
         if self._open:
             spent = now - self._mark
             self._claimed += spent
-            for index in {index for index, _ in self._open}:
-                self._phases[index] += spent
-            if any(wait for _, wait in self._open):
-                self._data += spent
+            # Outside the loop no later row need come to carry what the device says.
+            if not (self._device and self._device.lap(tuple(self._open) if self._in_loop else None)):
+                self._book(self._open, spent)
         self._mark = self._fields.moved_at = now
         return now
 
+    def _book(self, phases: Sequence[tuple[int, bool]], seconds: float) -> None:
+        for index in {index for index, _ in phases}:
+            self._phases[index] += seconds
+        if any(wait for _, wait in phases):
+            self._data += seconds
+
     def _write(self, now: float, seconds: float) -> None:
+        for phases, spent in self._device.finished() if self._device else ():
+            self._book(phases, spent)
         self._seconds += seconds
         totals = self._seconds, self._data, self._stall, self.tokens
         self._page.write_row(self.done, now, totals, self.loss, self._phases)

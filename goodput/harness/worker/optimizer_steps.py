@@ -10,6 +10,7 @@ from typing import Any
 
 from goodput.harness.worker.link import AgentLink
 from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.profiler import Profiler
 from goodput.harness.worker.protocol import Began
 
 _SUCCESSION = 100  # steps of another optimizer, with none of the counted one, that make it the counted one
@@ -24,6 +25,7 @@ class OptimizerSteps:
         self._started = started
         self._meter = Meter(link.page)
         self._counted: weakref.ref[Any] | None = None
+        self._measurers = [Profiler(link, self._meter).at_boundary]
         self._primed = False
         self._stepping: set[int] = set()
         self._uncounted: Counter[int] = Counter()
@@ -49,6 +51,8 @@ class OptimizerSteps:
             self._counted = weakref.ref(optimizer)
             self._uncounted.clear()
             self._meter.step_done(1 if counted is None else steps)
+            for measure in self._measurers:
+                measure()
         else:
             self._meter.heartbeat()
 
@@ -73,6 +77,11 @@ class OptimizerSteps:
         step = step and step - offset
         self._meter.begin(step or 0, at=self._started)
         self._link.send(Began(step, "script", self._started, counter_offset=offset))
+        if self._link.spec.flops_per_step:
+            from goodput.harness.worker.rater import Rater, Workload
+
+            weights = self._torch.nn.ParameterList(p for group in optimizer.param_groups for p in group["params"])
+            self._measurers.append(Rater(self._link, self._meter, [weights], Workload()).at_boundary)
         return True
 
 

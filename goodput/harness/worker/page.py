@@ -1,7 +1,7 @@
 """The memory that a worker shares with its agent.
 
 Reading it needs neither a thread nor the GIL in the worker, and it outlives a worker that is killed. Each
-field has one writer, except `busy`: the worker sets a slot's flag, and the agent clears it.
+field has one writer, except two that one side sets and the other clears: `busy` and `profile_steps`.
 """
 
 import ctypes
@@ -40,6 +40,7 @@ class Fields(ctypes.Structure):
         ("stopping", ctypes.c_bool),  # wait at the next step boundary until `stop_at` is known
         ("stop_at", ctypes.c_int64),
         ("dismissals", ctypes.c_int64),  # rises when a worker that has taken its last snapshot may go on
+        ("profile_steps", ctypes.c_int64),
         ("busy", ctypes.c_bool * 8),
         ("names", (ctypes.c_char * _NAME_BYTES) * MAX_PHASES),
     )

@@ -58,6 +58,10 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     """Where a traceback goes if stderr is the console, on which the leader shows it once for all ranks."""
     expected_environment: dict[str, str | None] | None = None
     """For a warm worker: what the script had set when a cold one reached its first step."""
+    flops_per_step: float | None = None
+    peak_flops: float | None = None
+    measured_peak: float | None = None
+    compare_replicas: str = "never"
 
 
 SPEC = "spec.json"
@@ -67,6 +71,7 @@ JOURNAL = "imports"
 QUESTIONS = "questions"
 TESTIMONY = "testimony"
 STACKS = "stacks"
+PROFILE = "profile"
 
 
 class Question(msgspec.Struct):
@@ -99,8 +104,38 @@ class Taken(msgspec.Struct, tag=True, frozen=True):
     step_seconds: float
     last: bool
     """The worker is finishing or stopping, and waits to be dismissed."""
-    diverged: bool
-    """A loss that is not finite has been recorded."""
+    checksums: dict[str, int] = {}
+    """Of the state that other ranks should hold too."""
+
+
+class Diverged(msgspec.Struct, tag=True, frozen=True):
+    """The loss of this step was the first that is not finite."""
+
+    step: int
+
+
+class Rating(msgspec.Struct, tag=True, kw_only=True):
+    """What is given is job-wide; what is counted, and the peak, are this rank's."""
+
+    flops_per_step: float | None = None
+    flops_per_token: float | None = None
+    stage: str | None = None
+    """Names this rank's part of the model, if `flops_per_token` comes from its shape."""
+    counted: float | None = None
+    tokens_per_step: float | None = None
+    peak: float | None = None
+    peak_source: Literal["given", "table", "measured"] | None = None
+    device: str = ""
+
+
+class UsesGpu(msgspec.Struct, tag=True, frozen=True):
+    uuid: str
+
+
+class Traced(msgspec.Struct, tag=True, frozen=True):
+    """A profile that the agent asked for is over."""
+
+    problem: str | None
 
 
 class Left(msgspec.Struct, tag=True, frozen=True):
@@ -137,4 +172,4 @@ class Warned(msgspec.Struct, tag=True, frozen=True):
     text: str
 
 
-Note = Began | Taken | Left | Returned | Raised | Outdated | Signalled | Warned
+Note = Began | Taken | Diverged | Rating | UsesGpu | Traced | Left | Returned | Raised | Outdated | Signalled | Warned

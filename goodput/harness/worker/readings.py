@@ -1,7 +1,9 @@
 """Read the numbers given to `run.record` without ever waiting for the device."""
 
 import math
+import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +13,13 @@ from goodput.harness.worker.meter import Meter
 
 
 class Readings:
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._in_flight: deque[tuple[str, torch.Tensor, torch.Event]] = deque()
-        self.diverged = False
+    def __init__(self, meter: Meter, on_diverged: Callable[[int], None] = lambda step: None) -> None:
+        self._meter, self._on_diverged = meter, on_diverged
+        self._in_flight: deque[tuple[str, int, torch.Tensor, torch.Event]] = deque()
+        self._lock = threading.Lock()  # a snapshot that is copied in the background collects too
+        self._diverged = False
 
-    def add(self, name: str, value: Any) -> None:
+    def add(self, name: str, step: int, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             if value.numel() != 1:
                 raise TypeError(f"record takes numbers or 0-d tensors, and {name} has shape {list(value.shape)}")
@@ -29,19 +32,22 @@ class Readings:
             # A non-blocking copy lands in pinned memory when the stream gets there; the event says when.
             copy, arrived = value.to("cpu", non_blocking=True), torch.Event(value.device)
             arrived.record(torch.accelerator.current_stream(value.device))
-            self._in_flight.append((name, copy, arrived))
+            self._in_flight.append((name, step, copy, arrived))
         else:
-            self._note(name, float(value))
+            self._note(name, step, float(value))
 
     def collect(self) -> None:
         """Take in the values that have reached the host."""
-        while self._in_flight and self._in_flight[0][2].query():
-            name, copy, _ = self._in_flight.popleft()
-            self._note(name, float(copy))
+        with self._lock:
+            while self._in_flight and self._in_flight[0][-1].query():
+                name, step, copy, _ = self._in_flight.popleft()
+                self._note(name, step, float(copy))
 
-    def _note(self, name: str, value: float) -> None:
+    def _note(self, name: str, step: int, value: float) -> None:
         if name == "loss":
             self._meter.loss = value
-            self.diverged |= not math.isfinite(value)
+            if not (math.isfinite(value) or self._diverged):
+                self._diverged = True
+                self._on_diverged(step)
         elif math.isfinite(value):
             self._meter.tokens += value

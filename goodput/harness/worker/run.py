@@ -1,7 +1,7 @@
 """The object that a training script holds."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,6 +22,7 @@ class Run:
         readings: Readings,
         saving: Saving | None = None,
         *,
+        measurers: Sequence[Callable[[], None]] = (),
         attempt: int = 0,
         restored: bool = False,
     ) -> None:
@@ -33,6 +34,7 @@ class Run:
         self._first_step = self._step
         self._finished_at: int | None = None
         self._training = True
+        self._measurers = measurers
         self._meter, self._readings, self._saving = meter, readings, saving
 
     @property
@@ -99,7 +101,7 @@ class Run:
         """
         for name, value in values.items():
             if value is not None:
-                self._readings.add(name, value)
+                self._readings.add(name, self._step, value)
 
     def heartbeat(self) -> None:
         """Show that the worker is making progress although it completes no step."""
@@ -115,6 +117,8 @@ class Run:
         self._step += 1
         self._go_on()
         self._meter.step_done()
+        for measure in self._measurers:
+            measure()
         if boundary and self._saving:
             self._saving.at_boundary(self._step)
 

@@ -14,6 +14,7 @@ from goodput.harness.worker.link import Link
 from goodput.harness.worker.meter import Meter
 from goodput.harness.worker.protocol import Left, Returned, Taken, Warned
 from goodput.harness.worker.readings import Readings
+from goodput.harness.worker.replicas import ReplicaChecksums
 
 # How long a snapshot waits for the agent to free a slot, if the user fixed the cadence and if not.
 _PATIENCE_FIXED = 1.0
@@ -29,10 +30,12 @@ class Saving:
         self._last = False
         self._starved = False
         self._checked: set[str] = set()
+        self._checksums = ReplicaChecksums(link.spec.compare_replicas if state.world.size > 1 else "never")
         self._snapshotter = Snapshotter(
             state,
             link.spec.room,
             overlap=overlap,
+            on_copy=self._checksums.start,
             on_taken=self._taken,
             warn=lambda text: link.send(Warned(text)),
         )
@@ -103,7 +106,6 @@ class Saving:
 
     def _take(self, step: int, *, final: bool, required: bool) -> bool:
         version = Version(step, final, self._link.spec.attempt, self._world_size)
-        self._readings.collect()
         return self._snapshotter.take(version, self._free(), self._claim, required=required)
 
     def _free(self) -> list[int]:
@@ -114,7 +116,9 @@ class Saving:
         self._fields.busy[slot] = True
 
     def _taken(self, held: Held, cost: float) -> None:
-        self._link.send(Taken(held, cost, self._meter.step_seconds, self._last, self._readings.diverged))
+        self._readings.collect()  # so that the leader hears of a loss that is not finite first
+        checksums = self._checksums.result()
+        self._link.send(Taken(held, cost, self._meter.step_seconds, self._last, checksums))
 
     def _fence(self) -> None:
         began = monotonic()

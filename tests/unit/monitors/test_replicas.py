@@ -1,31 +1,43 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goodput.monitors.replicas import compare_replicas
-
-STATE = {f"layer{n}": n for n in range(6)}
+from goodput.monitors.replicas import Disagreement, Replicas, compare
 
 
 @given(st.integers(3, 40), st.data())
-def test_any_minority_is_named_exactly(size, data):
+def test_a_minority_is_outvoted(size, data):
     odd = data.draw(st.sets(st.integers(0, size - 1), min_size=1, max_size=(size - 1) // 2))
-    sums = dict.fromkeys(range(size), STATE)
-    for rank in odd:
-        sums[rank] = STATE | {data.draw(st.sampled_from(list(STATE))): data.draw(st.integers(-3, -1))}
-    (found,) = compare_replicas(sums, [range(size)] * 2)
-    assert (found.ranks, found.outvoted) == (tuple(sorted(odd)), True)
+    ranks = {rank: {"model/all": rank + 1 if rank in odd else 0, "optimizer/all": 7} for rank in range(size)}
+    assert compare(ranks) == Disagreement(["model"], sorted(odd), certain=True)
 
 
-def test_the_evidence_names_the_first_keys():
-    (found,) = compare_replicas({0: STATE, 1: dict.fromkeys(STATE, 0), 2: STATE}, [(0, 1, 2)])
-    assert found.evidence == "rank 1 differs from 2 other replicas in layer1, layer2, layer3 and 2 more"
+def test_two_that_merely_disagree_are_both_suspects_and_other_shards_are_not():
+    ranks = {0: {"model/a": 1}, 1: {"model/b": 2}, 2: {"model/a": 1}, 3: {"model/b": 3}}
+    assert compare(ranks) == Disagreement(["model"], [1, 3], certain=False)
 
 
-def test_two_that_disagree_are_both_suspects_and_other_groups_are_left_alone():
-    sums = {0: {"w": 1}, 1: {"w": 2}, 2: {"w": 1}, 3: {"w": 3}}
-    (found,) = compare_replicas(sums, [(0, 2), (1, 3)])
-    assert (found.ranks, found.outvoted, found.keys) == ((1, 3), False, ("w",))
+def test_agreement_and_silence_are_no_finding():
+    assert compare({0: {"model/a": 1}, 1: {"model/a": 1}, 2: {}}) is None
 
 
-def test_what_is_missing_is_not_a_difference():
-    assert compare_replicas({0: STATE, 1: {"layer1": 1}, 2: {}}, [(0, 1, 2, 3), (4, 5), (0,)]) == []
+def test_replicas_that_never_agreed_differ_by_design():
+    replicas = Replicas()
+    assert replicas.disagreed(1, "n1") == "by_design"
+    assert not replicas.compared
+
+
+def test_a_difference_that_comes_back_after_the_rollback_is_the_scripts():
+    replicas = Replicas()
+    replicas.agreed(10)
+    assert replicas.disagreed(20, "n1") == "corruption"
+    replicas.agreed(15)
+    assert replicas.disagreed(20, "n1") == "by_design"
+
+
+def test_a_node_that_is_outvoted_in_two_places_is_broken():
+    replicas = Replicas()
+    verdicts = []
+    for step, node in [(10, "n1"), (20, None), (30, None), (40, "n2"), (50, "n1")]:
+        replicas.agreed(step - 1)
+        verdicts.append(replicas.disagreed(step, node))
+    assert verdicts == ["corruption"] * 4 + ["again"]

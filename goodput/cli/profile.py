@@ -1,0 +1,34 @@
+"""`goodput profile`."""
+
+import argparse
+import re
+from pathlib import Path
+
+from goodput.cli import trace
+from goodput.cli.output import add_format_flag
+from goodput.console import say
+from goodput.errors import UsageError
+from goodput.rundir import RunDir
+from goodput.steering import profile
+
+_MOST_STEPS = 100
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="goodput profile",
+        description="Capture a few steps of a live job with torch.profiler, and show where their time went.",
+    )
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
+    parser.add_argument("--steps", metavar="N", type=int, default=3, help="default: 3")
+    parser.add_argument("--ranks", metavar="R,R,...", help="default: up to 8, spread over the job")
+    add_format_flag(parser)
+    args = parser.parse_args(argv)
+    if not 1 <= args.steps <= _MOST_STEPS:
+        raise UsageError(f"--steps is {args.steps}: expected 1 to {_MOST_STEPS}")
+    if args.ranks is not None and not re.fullmatch(r" *[0-9]{1,9} *(, *[0-9]{1,9} *)*", args.ranks):
+        raise UsageError(f"--ranks is {args.ranks!r}: expected ranks with commas between them, such as 0,8")
+
+    folder = profile(RunDir(args.run_dir), args.steps, args.ranks and [int(rank) for rank in args.ranks.split(",")])
+    say(f"the traces are in {folder}; each opens in Perfetto")
+    return trace.main([f"--format={args.format}", "--", str(folder)])

@@ -1,0 +1,39 @@
+"""Run `goodput check` on this node, in a process of its own, since the agent must never touch CUDA."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import msgspec
+
+from goodput.harness.loop import run_child
+from goodput.health.results import CheckReport
+from goodput.settings import Settings
+
+_PATIENCE = 900.0  # each check bounds its own time, so this is a last resort
+
+
+class Checks:
+    def __init__(self, settings: Settings, checkpoints: Path, snapshots: Path) -> None:
+        self._command = [sys.executable, "-m", "goodput", "check", "--format=json"]
+        self._command += [f"--checkpoint-dir={checkpoints}", f"--snapshot-dir={snapshots}"]
+        self._command += [f"--command={settings.check_command}"] if settings.check_command else []
+        self._running: asyncio.Task[bytes] | None = None
+
+    async def failures(self) -> list[str]:
+        """Empty too if the check could not be run, or was cut short: that says nothing against the node."""
+        self.cancel()
+        self._running = running = asyncio.create_task(run_child(self._command, _PATIENCE))
+        await asyncio.wait([running])
+        if running.cancelled() or running.exception():
+            return []
+        try:
+            report = msgspec.json.decode(running.result(), type=CheckReport)
+        except msgspec.DecodeError:
+            return []
+        return [f"{check.name}: {check.detail}" for check in report.checks if check.status == "fail"]
+
+    def cancel(self) -> None:
+        """Workers need the GPUs."""
+        if self._running:
+            self._running.cancel()

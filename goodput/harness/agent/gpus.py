@@ -1,0 +1,93 @@
+"""This node's GPUs, as the job sees them: those that it may use, joined to its ranks."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from goodput.gpus import GpuReading
+from goodput.harness import messages as m
+from goodput.harness.agent.worker import Worker
+from goodput.harness.worker.protocol import Warned
+from goodput.monitors.nvml_devices import gpu_of_rank, visible_gpus
+from goodput.monitors.nvml_faults import GpuFault, throttling
+from goodput.monitors.nvml_watch import GpuWatch
+from goodput.monitors.signatures import Signatures
+
+
+class Gpus:
+    def __init__(
+        self,
+        node: str,
+        environment: Mapping[str, str],
+        signatures: Signatures,
+        workers: Callable[[], list[Worker]],
+        report: Callable[[m.Report], None],
+    ) -> None:
+        self._node, self._workers, self._report = node, workers, report
+        self._mask = environment.get("CUDA_VISIBLE_DEVICES")
+        self._pci_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        self._loop = asyncio.get_running_loop()
+        self._watch = GpuWatch(
+            lambda fault: self._soon(lambda: self._failed(fault)),
+            on_problem=lambda text: self._soon(lambda: self._warn(text)),
+            signatures=signatures,
+        )
+        self._watch.start()
+        self.count = 0
+
+    def readings(self) -> list[GpuReading]:
+        """Any thread may ask."""
+        ranks = {uuid: rank for rank, uuid in reversed(self._gpu_of_rank().items())}
+        ours = (each for each in self._watch.readings() if self._is_ours(each.uuid))
+        return [replace(each, rank=ranks.get(each.uuid)) for each in ours]
+
+    def has_found_more(self) -> bool:
+        before, self.count = self.count, sum(self._is_ours(device.uuid) for device in self._watch.devices())
+        return self.count != before
+
+    def throttling(self, rank: int) -> str | None:
+        uuid = self._gpu_of_rank().get(rank)
+        return next((throttling(each) for each in self._watch.readings() if each.uuid == uuid), None)
+
+    def repeat_faults(self) -> None:
+        """For a leader that has not heard of them."""
+        for fault in self._watch.faults():
+            self._failed(fault)
+
+    def close(self) -> None:
+        self._watch.close()
+
+    def _failed(self, fault: GpuFault) -> None:
+        if not self._is_ours(fault.uuid):
+            return
+        if fault.remedy == "replace_node":
+            ranks = [rank for rank, uuid in self._gpu_of_rank().items() if uuid == fault.uuid]
+            self._report(m.Unhealthy(fault.cause, ranks, list(fault.evidence)))
+        else:
+            self._warn(fault.evidence[0])
+
+    def _is_ours(self, uuid: str) -> bool:
+        """On a shared machine, the others are other jobs'."""
+        if self._mask is None or uuid in self._gpu_of_rank().values():
+            return True
+        return uuid in visible_gpus(self._mask, self._watch.devices(), pci_order=self._pci_order)
+
+    def _gpu_of_rank(self) -> dict[int, str | None]:
+        """A worker's own word comes first. Until it has given it, or if it names a MIG slice, custom decides."""
+        devices = self._watch.devices()
+        known = {device.uuid for device in devices}
+        return {
+            worker.rank: worker.gpu
+            if worker.gpu in known
+            else gpu_of_rank(self._mask, local_rank, devices, pci_order=self._pci_order)
+            for local_rank, worker in enumerate(self._workers())
+        }
+
+    def _warn(self, text: str) -> None:
+        self._report(m.Noted(-1, -1, Warned(f"on {self._node}, {text}")))
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(call)

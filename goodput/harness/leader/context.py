@@ -1,0 +1,49 @@
+"""What a leader's attempts have in common, and who takes part in each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from goodput.checkpoint.cadence import Cadence
+from goodput.harness.job import Job
+from goodput.harness.leader.cluster import Cluster
+from goodput.harness.leader.saver import Saver
+from goodput.harness.recorder import Recorder
+from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.regression import Regressions
+from goodput.monitors.replicas import Replicas
+from goodput.policy import Fault
+from goodput.rundir import RunDir
+
+
+@dataclass
+class Context:
+    job: Job
+    run_dir: RunDir
+    cluster: Cluster
+    recorder: Recorder
+    saver: Saver
+    cadence: Cadence
+    deadlines: Deadlines
+    warn: Callable[[str], None]
+    replicas: Replicas = field(default_factory=Replicas)
+    regressions: Regressions = field(default_factory=Regressions)
+    broken: dict[str, Fault] = field(default_factory=dict)
+    """Seated nodes whose hardware has failed, until the attempt has ended for it."""
+    measured_peak: float | None = None
+    """Of one rank's CPU, which later attempts need not measure again."""
+    stop_signal: int | None = None
+    """Set when the job is to stop. 0 if it is to start again at once, in other seats."""
+
+
+class Lineup:
+    """The nodes of one attempt, by seat, and their ranks."""
+
+    def __init__(self, cluster: Cluster, seats: list[str]) -> None:
+        self.seats = seats
+        self.members = {name: cluster.members[name] for name in seats}
+        self.ranks_of: dict[str, range] = {}
+        self.world_size = 0
+        for name, member in self.members.items():
+            self.ranks_of[name] = range(self.world_size, self.world_size + member.hello.workers)
+            self.world_size += member.hello.workers
+        self.node_of = {rank: name for name, ranks in self.ranks_of.items() for rank in ranks}

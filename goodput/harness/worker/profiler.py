@@ -1,0 +1,60 @@
+"""Capture a few steps with `torch.profiler`, when the agent asks."""
+
+import atexit
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from goodput.harness.worker import protocol
+from goodput.harness.worker.link import AgentLink
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.protocol import Traced
+
+
+class Profiler:
+    def __init__(self, link: AgentLink, meter: Meter) -> None:
+        self._link, self._meter, self._fields = link, meter, link.page.fields
+        self._profile: Any = None
+        self._steps_left = 0
+
+    def at_boundary(self) -> None:
+        if not self._fields.profile_steps:
+            return
+        try:
+            self._step() if self._profile else self._start()
+        except Exception as error:  # the profiler's troubles are not the job's
+            self._end(f"{type(error).__name__}: {error}")
+        self._meter.begin(self._fields.step)  # starting and saving take seconds, which are not the step's
+
+    def _start(self) -> None:
+        from goodput import torch_private
+
+        torch = sys.modules["torch"]
+        if torch_private.is_profiling():
+            return self._end("the script is running a profiler of its own")
+        kinds, steps = torch.profiler.ProfilerActivity, self._fields.profile_steps
+        activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]
+        # The first step is discarded, since the tracer's own start-up is in it.
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=steps + 1, repeat=1)
+        self._profile, self._steps_left = torch.profiler.profile(activities=activities, schedule=schedule), steps + 1
+        self._profile.start()
+        atexit.register(self._profile.stop)
+        return None
+
+    def _step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left:
+            self._profile.step()
+            return
+        profile, self._profile = self._profile, None
+        atexit.unregister(profile.stop)
+        profile.stop()
+        target = Path(os.fsdecode((self._link.folder / protocol.PROFILE).read_bytes()))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(target))
+        self._end(None)
+
+    def _end(self, problem: str | None) -> None:
+        self._profile, self._fields.profile_steps = None, 0
+        self._link.send(Traced(problem))

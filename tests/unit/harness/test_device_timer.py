@@ -1,0 +1,70 @@
+"""The meter beside a device that the host runs ahead of. A stand-in plays the device, but for the last test."""
+
+import time
+
+import pytest
+import torch
+
+from goodput.harness.worker.device_timer import DeviceTimer, mark_cuda_stream
+from goodput.harness.worker.meter import Meter
+from goodput.harness.worker.page import Page
+
+
+class Stream:
+    """Each event is stamped with the device's time, and is reached once `reached` has got there."""
+
+    def __init__(self):
+        self.now = self.reached = 0.0
+
+    def mark(self):
+        return Mark(self, self.now)
+
+
+class Mark:
+    def __init__(self, stream, at):
+        self.stream, self.at = stream, at
+
+    def query(self):
+        return self.stream.reached >= self.at
+
+    def elapsed_time(self, end):
+        assert self.query() and end.query(), "this would have waited for the device"
+        return 1000 * (end.at - self.at)
+
+
+def test_phases_take_the_time_that_the_device_spent_in_them_and_are_booked_when_it_gets_there():
+    stream, page = Stream(), Page.create(None)
+    meter = Meter(page, DeviceTimer(stream.mark))
+    for starved in (0.0, 0.25):
+        meter.enter("data", True, 0.0)
+        stream.now += starved
+        meter.exit()
+        stream.now += 5.0
+        meter.enter("forward", False, 0.0)
+        stream.now += 2.0
+        meter.exit()
+        meter.step_done()
+    assert [(row.data, row.phases) for row in page.read_rows()] == [(0.0, {}), (0.0, {})]
+    stream.reached = stream.now
+    meter.step_done()
+    (row,) = page.read_rows()
+    assert (row.data, row.phases) == (0.25, {"data": 0.25, "forward": 4.0})
+
+
+@pytest.mark.gpu
+def test_a_wait_behind_queued_kernels_costs_nothing_and_nothing_synchronises():
+    work, page = torch.ones(8192, 8192, device="cuda"), Page.create(None)
+    meter = Meter(page, DeviceTimer(mark_cuda_stream))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(200):
+            work @ work
+        meter.enter("data", True, 0.0)
+        time.sleep(0.05)
+        meter.exit()
+        assert not torch.cuda.current_stream().query()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    meter.step_done()
+    assert sum(row.data for row in page.read_rows()) < 0.01
