@@ -137,7 +137,9 @@ class Swarm:
         began, before = time.monotonic(), self.operations
         victim.kill()
         self.until_started(attempt)
-        return time.monotonic() - began, self.operations - before
+        cost = time.monotonic() - began, self.operations - before
+        self.until(lambda: self._run_dir.read_books().attempts > attempt)
+        return cost
 
     def close(self) -> None:
         for process in self._processes:

@@ -12,6 +12,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from typing import NamedTuple
 
 from torch.distributed import Store
 
@@ -19,9 +20,22 @@ LEADERS_QUEUE = "reports"
 _FOR_EVER = timedelta(days=20)  # c10d counts milliseconds in 32 bits
 
 
+class Lines(NamedTuple):
+    """Two connections to one store, since waiting for mail occupies one."""
+
+    outward: Store
+    inward: Store
+
+    @classmethod
+    def to(cls, store: Store) -> "Lines":
+        inward = store.clone()  # type: ignore[attr-defined]
+        inward.set_timeout(_FOR_EVER)
+        return cls(store, inward)
+
+
 class Mailbox:
-    def __init__(self, store: Store, key: bytes, inbox: str, deliver: Callable[[bytes], None]) -> None:
-        self._store, self._key, self._inbox, self._deliver = store, key, inbox, deliver
+    def __init__(self, lines: Lines, key: bytes, inbox: str, deliver: Callable[[bytes], None]) -> None:
+        self._lines, self._key, self._inbox, self._deliver = lines, key, inbox, deliver
         self._loop = asyncio.get_running_loop()
         self._sender, self._sent = uuid.uuid4().bytes, 0
         self._heard: dict[bytes, int] = {}
@@ -46,13 +60,10 @@ class Mailbox:
 
     def _push(self) -> None:
         while (mail := self._outgoing.get()) is not None:
-            self._store.queue_push(*mail)
+            self._lines.outward.queue_push(*mail)
 
     def _pop(self) -> None:
-        # A connection of its own, since waiting for mail occupies one.
-        store = self._store.clone()  # type: ignore[attr-defined]
-        store.set_timeout(_FOR_EVER)
-        while (mail := store.queue_pop(self._inbox)) is not None and self._open:
+        while (mail := self._lines.inward.queue_pop(self._inbox)) is not None and self._open:
             signature, signed = mail[:32], mail[32:]
             sender, number = signed[:16], int.from_bytes(signed[16:24])
             genuine = hmac.compare_digest(signature, self._signature(self._inbox, signed))

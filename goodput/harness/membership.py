@@ -1,6 +1,7 @@
 """An agent's part in the job, from one leader's term to the next: lead, or follow whoever does."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import Protocol
 
@@ -68,13 +69,14 @@ class Membership:
         node, loop = self._node, asyncio.get_running_loop()
         cluster = Cluster(self._node.name, node.receive, self._job.beats_to_miss)
         recorder = Recorder(self._run_dir, epoch, predecessor.clock_offset if predecessor else None)
+        began = loop.time() if self.joined else self._began
+        recorder.launch(began, node.name, sys.argv, self._job.settings, takeover=predecessor is not None)
         office = Office(self._job, self._run_dir, self._run_id, cluster, recorder)
         if term:
-            cluster.mailbox = Mailbox(term.store, self._key(epoch), LEADERS_QUEUE, cluster.from_store)
-        began = loop.time() if self.joined else self._began
+            cluster.mailbox = Mailbox(term.lines, self._key(epoch), LEADERS_QUEUE, cluster.from_store)
         self._join(cluster.from_own_agent)
         try:
-            leave = await office.hold(began, self._node.host, predecessor)
+            leave = await office.hold(self._node.host, predecessor)
             if rendezvous and leave:
                 rendezvous.set_closed(leave.status)
             elif rendezvous:
@@ -92,7 +94,7 @@ class Membership:
         return leave, Predecessor(self._node.name, heard_at, recorder.time(0.0))
 
     async def _follow(self, term: Term, rendezvous: Rendezvous) -> tuple[m.Leave | None, Predecessor]:
-        uplink = Uplink(term.store, self._key(term.epoch), self._node.name, self._node.receive)
+        uplink = Uplink(term.lines, self._key(term.epoch), self._node.name, self._node.receive)
         say(f"{self._node.name} joined the run in {self._run_dir.path}, which {term.holder.node} leads")
         self._join(uplink.send)
         await uplink.follow(self._job.beat, self._job.beats_to_miss)
@@ -106,10 +108,6 @@ class Membership:
 
     def _join(self, send: Callable[[m.Report], None]) -> None:
         self.joined, self._node.send = True, send
-        # After the leader's first line in the ledger, which it writes before it next yields.
-        asyncio.get_running_loop().call_soon(self._greet)
-
-    def _greet(self) -> None:
         self._node.greet()
         if self.signal:
             self._node.send(m.Interrupted(self.signal))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from torch.distributed import Store, TCPStore
+from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
 from goodput.background import in_background
@@ -23,6 +23,7 @@ from goodput.errors import GoodputError, UsageError
 from goodput.harness import network
 from goodput.harness.job import Job
 from goodput.harness.lease import Lease, read_lease, seconds_since_end, write_lease
+from goodput.harness.mailbox import Lines
 from goodput.ledger.events import Status
 from goodput.rundir import Holder, Leadership, RunDir
 from goodput.scheduler import slurm
@@ -30,6 +31,7 @@ from goodput.scheduler import slurm
 _ANNOUNCEMENT = "goodput"
 _POLL = 0.05
 _ANSWER_TIMEOUT = 2.5
+_TIME_TO_CONNECT = 60.0  # c10d looks up the name of each socket's address, and a resolver can take many seconds
 
 
 class _Announcement(msgspec.Struct):
@@ -43,9 +45,9 @@ class _Announcement(msgspec.Struct):
 class Term(RendezvousInfo):
     """One leader's time in office, as one agent sees it. Rank 0 is the leader; seats are the leader's to give."""
 
-    def __init__(self, store: Store, epoch: int, holder: Holder, leadership: Leadership | None) -> None:
-        super().__init__(store, int(leadership is None), 0, RendezvousStoreInfo(holder.host, holder.port))
-        self.epoch, self.holder, self.leadership = epoch, holder, leadership
+    def __init__(self, lines: Lines, epoch: int, holder: Holder, leadership: Leadership | None) -> None:
+        super().__init__(lines.outward, int(leadership is None), 0, RendezvousStoreInfo(holder.host, holder.port))
+        self.lines, self.epoch, self.holder, self.leadership = lines, epoch, holder, leadership
 
 
 class JobEndedError(Exception):
@@ -69,7 +71,7 @@ def locate_run(job: Job) -> RunDir:
     name = job.run_name and re.sub(r"[^\w.-]|^\.", "_", job.run_name)[:200]
     if not name and job.clustered and job.endpoint:
         deadline = time.monotonic() + job.join_timeout
-        while (found := _ask(*job.endpoint)) is None and not _hosts_endpoint(job):
+        while (found := _ask(*job.endpoint, _TIME_TO_CONNECT)) is None and not _hosts_endpoint(job):
             if time.monotonic() > deadline:
                 raise GoodputError(f"no agent answered at {_spelt(job.endpoint)} in {job.join_timeout:.0f} s")
             time.sleep(10 * _POLL)
@@ -97,7 +99,7 @@ class Rendezvous(RendezvousHandler):
         """`began` is when this agent's command started, on the monotonic clock."""
         self._job, self._run_dir, self._run_id = job, run_dir, run_id
         self._node, self._interface = node, interface
-        self._asking: tuple[int, Future[tuple[TCPStore, _Announcement] | None]] | None = None
+        self._asking: tuple[int, Future[Lines | None]] | None = None
         self._term: Term | None = None
         self._watch = _Watch(-1, -1, 0.0)
         self._abstain_until = 0.0
@@ -177,15 +179,21 @@ class Rendezvous(RendezvousHandler):
                 raise self._run_dir.in_use()
             # A leader without power refuses no connection, and meanwhile another may take its place.
             if self._asking is None or self._asking[0] != epoch:
-                self._asking = epoch, in_background(lambda: _ask(holder.host, holder.port) if holder.port else None)
+                self._asking = epoch, in_background(lambda: self._connect(holder, epoch))
             if not wait([self._asking[1]], _POLL).done:
                 return None
-            found, self._asking = self._asking[1].result(), None
-            if found and (found[1].run, found[1].epoch) == (self._run_id, epoch):
-                return Term(found[0], epoch, holder, None)
+            lines, self._asking = self._asking[1].result(), None
+            if lines:
+                return Term(lines, epoch, holder, None)
             vacant = self._term is None and not self._run_dir.is_held(epoch)  # the launch before was killed
         entitled = self._term is not None or _hosts_endpoint(self._job)
         return self._lead(epoch + 1) if vacant and entitled and time.monotonic() > self._abstain_until else None
+
+    def _connect(self, holder: Holder, epoch: int) -> Lines | None:
+        found = _ask(holder.host, holder.port, _TIME_TO_CONNECT) if holder.port else None
+        with contextlib.suppress(RuntimeError):
+            return Lines.to(found[0]) if found and (found[1].run, found[1].epoch) == (self._run_id, epoch) else None
+        return None
 
     def _lead(self, epoch: int) -> Term | None:
         store = None
@@ -198,8 +206,8 @@ class Rendezvous(RendezvousHandler):
         announcement = _Announcement(str(self._run_dir.path), self._run_id, epoch)
         store.set(_ANNOUNCEMENT, msgspec.json.encode(announcement).decode())
         holder = Holder(self._node, os.getpid(), self._interface.advertised, store.port)
-        leadership = self._run_dir.take_epoch(epoch, holder)
-        return Term(store, epoch, holder, leadership) if leadership else None
+        lines, leadership = Lines.to(store), self._run_dir.take_epoch(epoch, holder)
+        return Term(lines, epoch, holder, leadership) if leadership else None
 
     def _ending(self, epoch: int) -> Status | None:
         state = read_lease(self._run_dir, epoch).state
@@ -232,7 +240,7 @@ def _hosts_endpoint(job: Job) -> bool:
     return network.is_this_machine(job.endpoint[0])
 
 
-def _ask(host: str, port: int) -> tuple[TCPStore, _Announcement] | None:
+def _ask(host: str, port: int, patience: float = _ANSWER_TIMEOUT) -> tuple[TCPStore, _Announcement] | None:
     def ask() -> tuple[TCPStore, _Announcement] | None:
         store = network.connect(host, port)
         if not store.check([_ANNOUNCEMENT]):
@@ -240,7 +248,7 @@ def _ask(host: str, port: int) -> tuple[TCPStore, _Announcement] | None:
         return store, msgspec.json.decode(store.get(_ANNOUNCEMENT), type=_Announcement)
 
     with contextlib.suppress(OSError, RuntimeError, ValueError, msgspec.DecodeError):  # TimeoutError is an OSError
-        return in_background(ask).result(timeout=_ANSWER_TIMEOUT)
+        return in_background(ask).result(timeout=patience)
     return None
 
 

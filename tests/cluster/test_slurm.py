@@ -100,8 +100,9 @@ def test_the_loss_of_the_batch_host_ends_in_a_requeue_without_it(lab, slurm):
     (saved,) = lab.checkpoints()
     slurm("on", "ctl", "scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=as SlurmdTimeout would")
     slurm.until("PENDING")
+    attempts = len(lab.ledger("attempt_started"))
     slurm.release()
-    wait_until(lambda: lab.reached(saved + 3), "the next allocation to train")
+    until_training(lab, attempts)
     assert lab.ledger("attempt_started")[-1]["nodes"] == ["n2", "n3"]
     assert lab.events("attached")[-1]["step"] == saved
 

@@ -87,6 +87,7 @@ class Lab:
         self.environment |= {
             "LAB_MARK": self._mark,
             "GLOO_SOCKET_IFNAME": "lo",
+            "RES_OPTIONS": "attempts:0",  # or c10d would ask the name server about each of its sockets
             "GOODPUT_SNAPSHOT_DIR": str(self.memory),
         }
         self._processes = []

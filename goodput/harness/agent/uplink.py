@@ -6,20 +6,19 @@ import uuid
 from collections.abc import Callable
 
 import msgspec
-from torch.distributed import Store
 
 from goodput.harness import messages as m
 from goodput.harness.loop import Changes
-from goodput.harness.mailbox import LEADERS_QUEUE, Mailbox
+from goodput.harness.mailbox import LEADERS_QUEUE, Lines, Mailbox
 
 _decoder = msgspec.msgpack.Decoder(m.Down)
 
 
 class Uplink:
-    def __init__(self, store: Store, key: bytes, node: str, obey: Callable[[m.Down], None]) -> None:
+    def __init__(self, lines: Lines, key: bytes, node: str, obey: Callable[[m.Down], None]) -> None:
         self._node, self._obey = node, obey
         self._session = uuid.uuid4().hex
-        self._mailbox = Mailbox(store, key, self._session, self._receive)
+        self._mailbox = Mailbox(lines, key, self._session, self._receive)
         self._changes = Changes()
         self._missed = 0
         self._dismissed = False

@@ -191,7 +191,10 @@ class Leader:
     async def _take_over(self, predecessor: str, last_heard: float) -> Status | None:
         books, cluster = self._recorder.books, self._cluster
         members, seats = cluster.members, self._seating.seats
-        expected = {*seats} - {predecessor}
+        # The last leader may have died in a recovery, and then those whom it had missed are no news.
+        seated_at = books.history.attempts[-1].began if books.history.attempts else 0.0
+        missed = {n for i in books.incidents if i.kind == "node_lost" and (i.time or 0) > seated_at for n in i.nodes}
+        expected = {*seats} - {predecessor} - missed
         # Spares are on their way too, and the job would shrink or wait without them.
         await cluster.changes.until(
             lambda: len(cluster.ready) >= len(seats) and expected <= members.keys(),
@@ -199,7 +202,8 @@ class Leader:
         )
         noticed = time.monotonic()
         workers = self._job.config.nproc_per_node
-        gone = {name: range(i * workers, (i + 1) * workers) for i, name in enumerate(seats) if name not in members}
+        ranks_of = {name: range(seat * workers, (seat + 1) * workers) for seat, name in enumerate(seats)}
+        gone = {name: ranks for name, ranks in ranks_of.items() if name not in members and name not in missed}
         fault = blame.node_loss(gone or {predecessor: ()}, books.step, last_heard)
         return self._recover(fault, Reach(books.step, policy.LONG_ATTEMPT), noticed)
 

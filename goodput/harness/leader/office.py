@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 from dataclasses import dataclass
 
 from goodput.console import say
@@ -43,9 +42,8 @@ class Office:
     def error(self) -> GoodputError | None:
         return self._leader.error
 
-    async def hold(self, began: float, host: str, predecessor: Predecessor | None) -> m.Leave | None:
+    async def hold(self, host: str, predecessor: Predecessor | None) -> m.Leave | None:
         """Lead until the job ends. None if another agent has taken over, or this one is cut off and should let one."""
-        self._recorder.launch(began, self._cluster.own_name, sys.argv, self._job.settings, predecessor is not None)
         with contextlib.ExitStack() as stack:
             stack.callback(self._outlets.close)
             stack.callback(self._recorder.close)

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from goodput.checkpoint import peer
-from goodput.harness.mailbox import Mailbox
+from goodput.harness.mailbox import Lines, Mailbox
 from goodput.harness.network import Interface
 
 
@@ -29,7 +29,7 @@ def test_a_peer_serves_only_snapshots_and_only_to_those_who_know_the_secret(tmp_
 def test_mail_that_is_unsigned_replayed_or_redirected_is_dropped():
     async def exchange():
         store, heard = Interface.of("127.0.0.1").host_store(), asyncio.Queue()
-        friend, stranger = (Mailbox(store.clone(), key, key.decode(), print) for key in (b"secret", b"another"))
+        friend, stranger = (Mailbox(Lines.to(store.clone()), key, key.decode(), print) for key in (b"secret", b"another"))
         friend.post("inbox", b"first")
         friend.post("elsewhere", b"redirected")
         stranger.post("inbox", b"forged")
@@ -39,7 +39,7 @@ def test_mail_that_is_unsigned_replayed_or_redirected_is_dropped():
         for mail in (*waiting, *waiting, redirected, b"noise"):
             store.queue_push("inbox", mail)
         friend.post("inbox", b"last")
-        inbox = Mailbox(store.clone(), b"secret", "inbox", heard.put_nowait)
+        inbox = Mailbox(Lines.to(store.clone()), b"secret", "inbox", heard.put_nowait)
         delivered = [await heard.get(), await heard.get()]
         for mailbox in (friend, inbox):
             mailbox.close(patience=60)
