@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from goodput.cli.output import add_format_flag, as_json
+from goodput.dashboards import post_mortem
 from goodput.dashboards.text import render
 from goodput.errors import UsageError
 from goodput.rundir import RunDir
@@ -15,7 +16,7 @@ def main(argv: list[str]) -> int:
         prog="goodput report", description="Show where the time of a live or finished run went."
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
-    add_format_flag(parser)
+    add_format_flag(parser, "markdown", "html")
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="write to FILE instead of stdout")
     parser.add_argument(
         "--gpu-hour-price", metavar="PRICE", help="what a GPU costs for an hour (default: as given to the run)"
@@ -23,10 +24,16 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     price = None if args.gpu_hour_price is None else _price(args.gpu_hour_price)
 
-    books = RunDir(args.run_dir).books_for_report()
+    run_dir = RunDir(args.run_dir)
+    books = run_dir.books_for_report()
     books.gpu_hour_price = price or books.gpu_hour_price
-    summary = books.summary()
-    text = as_json(summary) if args.format == "json" else render(summary)
+    match args.format:
+        case "text":
+            text = render(books.summary())
+        case "json":
+            text = as_json(books.summary())
+        case form:
+            text = post_mortem.render(run_dir, books, form)
     if args.output is None:
         print(text)
         return 0

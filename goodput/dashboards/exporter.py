@@ -1,71 +1,146 @@
-"""The Prometheus endpoint. Every series is read from the books, so restarts add and reset nothing."""
+"""The Prometheus endpoint. Every series is read from the books, so restarts add and reset nothing.
+
+A scrape reads running totals only: its cost and its number of series do not grow with the run or its nodes.
+"""
 
 import contextlib
 import threading
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from goodput.ledger.books import Books
-from goodput.ledger.events import IncidentKind
+from goodput.ledger.cost import HOUR
+from goodput.ledger.events import IncidentKind, NodeState
+from goodput.ledger.incidents import RECOVERY_BOUNDS
+
+_SIDELINED_SHOWN = 16
+
+Samples = Iterable[tuple[str | Sequence[str], float | None]]
+"""The value of each label, and the figure. What was not measured has no sample, rather than a zero."""
+
+
+def gauge(name: str, meaning: str, value: float | None) -> Metric:
+    return gauges(name, meaning, "", [((), value)])
+
+
+def counter(name: str, meaning: str, value: float | None) -> Metric:
+    return counters(name, meaning, "", [((), value)])
+
+
+def gauges(name: str, meaning: str, labels: str, samples: Samples) -> Metric:
+    return _fill(GaugeMetricFamily(f"goodput_{name}", meaning, labels=labels.split()), samples)
+
+
+def counters(name: str, meaning: str, labels: str, samples: Samples) -> Metric:
+    return _fill(CounterMetricFamily(f"goodput_{name}", meaning, labels=labels.split()), samples)
+
+
+def _fill(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    for labels, value in samples:
+        if value is not None:
+            family.add_metric([labels] if isinstance(labels, str) else labels, value)
+    return family
 
 
 class BooksCollector(Collector):
     """Hold `lock` while changing `books`: scrapes come on other threads."""
 
-    def __init__(self, books: Books, lock: threading.Lock) -> None:
+    def __init__(self, books: Books, lock: threading.Lock, checkpoint_every: float | None = None) -> None:
         self._books = books
         self._lock = lock
+        self._checkpoint_every = checkpoint_every
 
     def collect(self) -> list[Metric]:
         with self._lock:
-            return list(_metrics(self._books))
+            metrics = [each for group in (_time, _work, _saves, _incidents, _nodes) for each in group(self._books)]
+        return [*metrics, gauge("checkpoint_interval_seconds", "The cadence asked for.", self._checkpoint_every)]
 
 
-def _metrics(books: Books) -> Iterator[Metric]:
-    goodput, settled = books.goodput(), books.settled_seconds()
-    snapshot, checkpoint = books.snapshot, books.checkpoint
-    unsettled = max(sum(books.seconds().values()) - sum(settled.values()), 0.0)
-    gauges = [
-        ("runtime_ratio", "Share of the time held that went into kept steps.", goodput.runtime),
-        ("scheduling_ratio", "Share of the wall time in which the job had its nodes.", goodput.scheduling),
-        ("program_ratio", "Model FLOPs utilisation over productive time.", goodput.program),
-        ("step", "Completed steps; falls back at a rollback.", books.step),
-        ("loss", "The newest recorded loss.", books.loss),
-        ("unsettled_seconds", "Time that is not yet in goodput_seconds_total.", unsettled),
-        ("snapshot_step", "Step of the newest snapshot.", snapshot.step if snapshot else None),
-        ("checkpoint_step", "Step of the newest checkpoint.", checkpoint.step if checkpoint else None),
-        ("checkpoint_timestamp_seconds", "When it was committed.", checkpoint.time if checkpoint else None),
-        ("checkpoint_write_seconds", "How long it took to write.", checkpoint.seconds if checkpoint else None),
-        ("checkpoint_size_bytes", "Its size.", checkpoint.size if checkpoint else None),
-    ]
-    for name, meaning, value in gauges:
-        # What was not measured has no sample, rather than a zero.
-        yield GaugeMetricFamily(f"goodput_{name}", meaning, value=value)
+def _time(books: Books) -> Iterator[Metric]:
+    goodput, seconds, settled = books.goodput(), books.seconds(), books.settled_seconds()
+    yield gauge("runtime_ratio", "Share of the time held that went into kept steps.", goodput.runtime)
+    yield gauge("scheduling_ratio", "Share of the wall time in which the job had its nodes.", goodput.scheduling)
+    yield gauge("program_ratio", "Model FLOPs utilisation over productive time.", goodput.program)
+    yield gauge("overall_ratio", "The product of scheduling, runtime and program goodput.", goodput.overall)
+    yield counters("seconds", "Wall time whose category is settled.", "category", settled.items())
+    unsettled = max(sum(seconds.values()) - sum(settled.values()), 0.0)
+    yield gauge("unsettled_seconds", "Time that is not yet in goodput_seconds_total.", unsettled)
+    yield gauges("provisional_seconds", "All wall time, as the report would book it now.", "category", seconds.items())
 
-    counters = [
-        ("attempts", "Starts of the workers.", books.attempts),
-        ("steps_lost", "Steps that were done and then discarded.", books.steps_lost),
-        ("checkpoints", "Checkpoints committed.", books.checkpoints),
-        ("checkpoint_failures", "Checkpoints that could not be written.", books.checkpoint_failures),
-    ]
-    for name, meaning, count in counters:
-        yield CounterMetricFamily(f"goodput_{name}", meaning, value=count)
 
-    seconds = CounterMetricFamily("goodput_seconds", "Wall time, by where it went.", labels=["category"])
-    for category, total in settled.items():
-        seconds.add_metric([category], total)
-    yield seconds
+def _work(books: Books) -> Iterator[Metric]:
+    window, recent, tokens, flops = books.typical, books.recent(), books.work.tokens(), books.work.flops()
+    yield gauge("step", "Completed steps; falls back at a rollback.", books.step)
+    yield counter("steps_done", "Steps done, those discarded later included.", books.steps_done)
+    yield counter("steps_lost", "Steps that were done and then discarded.", books.steps_lost)
+    yield gauge("step_timestamp_seconds", "When the newest step ended.", books.stepped_at)
+    yield gauge("step_seconds", "Mean length of the newest steps.", window.seconds / window.steps if window else None)
+    yield gauge("loss", "The newest recorded loss.", books.loss)
+    yield gauge("tokens", "Tokens in kept steps.", tokens.total if tokens else None)
+    yield gauge(
+        "tokens_per_second", "Tokens in kept steps, over productive time.", tokens.per_second if tokens else None
+    )
+    yield gauge("flops_per_second", "Model FLOPs over productive time.", flops.per_second if flops else None)
+    yield gauge("peak_flops_per_second", "The peak of all the job's devices.", flops.peak if flops else None)
+    yield gauge("recent_program_ratio", "MFU of the newest steps.", recent.mfu if recent else None)
+    yield gauge("recent_tokens_per_second", "Rate of the newest steps.", recent.tokens_per_second if recent else None)
+    straggling = window.straggler / window.seconds if window and window.seconds > 0 else None
+    yield gauge("straggler_ratio", "Share of the newest steps that went to waiting for a slow rank.", straggling)
+    shares = books.profiled.shares if books.profiled else {}
+    yield gauges("device_time_ratio", "Shares of device time in the newest profile.", "activity", shares.items())
 
-    counts = Counter(incident.kind for incident in books.incidents)
-    incidents = CounterMetricFamily("goodput_incidents", "Incidents, by kind.", labels=["kind"])
-    for kind in get_args(IncidentKind):
-        incidents.add_metric([kind], counts[kind])
-    yield incidents
+
+def _saves(books: Books) -> Iterator[Metric]:
+    snapshot, checkpoint, work = books.snapshot, books.checkpoint, books.work.seconds
+    for tier, saved in (("snapshot", snapshot), ("checkpoint", checkpoint)):
+        # A script that saves for itself does not say when.
+        lag = work.total - work.at(saved.step if saved else 0) if snapshot or checkpoint else None
+        yield gauge(f"{tier}_step", f"Step of the newest {tier}.", saved.step if saved else None)
+        yield gauge(f"{tier}_timestamp_seconds", f"When the newest {tier} was recorded.", saved.time if saved else None)
+        yield gauge(f"{tier}_lag_seconds", f"Productive time that no {tier} holds.", lag)
+    yield counter("snapshot_stall_seconds", "Time for which snapshots held up steps.", books.snapshot_stall_seconds)
+    yield gauge("checkpoint_write_seconds", "How long the newest took.", checkpoint.seconds if checkpoint else None)
+    yield gauge("checkpoint_size_bytes", "The size of the newest.", checkpoint.size if checkpoint else None)
+    yield counter("checkpoints", "Checkpoints committed.", books.checkpoints)
+    yield counter("checkpoint_failures", "Checkpoints that could not be written.", books.checkpoint_failures)
+
+
+def _incidents(books: Books) -> Iterator[Metric]:
+    charges = books.charges
+    yield counter("attempts", "Starts of the workers.", books.attempts)
+    yield counters("incidents", "Incidents.", "kind", ((kind, charges.counts[kind]) for kind in get_args(IncidentKind)))
+    yield counters("incident_seconds", "What incidents have cost.", "part", charges.seconds.items())
+    newest = (
+        ((kind, each.cause, each.action, each.nodes[0] if each.nodes else ""), each.time)
+        for kind, each in charges.newest.items()
+    )
+    yield gauges("incident_timestamp_seconds", "The newest incident of each kind.", "kind cause action node", newest)
+    bounds = [*(str(float(bound)) for bound in RECOVERY_BOUNDS), "+Inf"]
+    yield HistogramMetricFamily(
+        "goodput_recovery_seconds",
+        "From a failure until steps ran again.",
+        buckets=list(zip(bounds, accumulate(charges.recoveries), strict=True)),
+        sum_value=charges.recovery_seconds,
+    )
+
+
+def _nodes(books: Books) -> Iterator[Metric]:
+    pool, cost, states = books.pool, books.cost(), get_args(NodeState)
+    yield gauges("nodes", "Nodes.", "state", ((state, pool.counts[state]) for state in states))
+    yield gauges("gpus", "Their GPUs.", "state", ((state, pool.gpus[state]) for state in states if pool.has_gpus))
+    yield gauge("spares_expected", "1 if the run has had a spare.", pool.had_spares)
+    sidelined = ((pair, 1) for pair in islice(reversed(pool.sidelined.items()), _SIDELINED_SHOWN))
+    yield gauges(
+        "node_info", f"The {_SIDELINED_SHOWN} nodes that last became other than active.", "node state", sidelined
+    )
+    held = ((category, hours * HOUR) for category, hours in cost.gpu_hours.items())
+    yield gauges("held_gpu_seconds", "GPU time; a rank counts as a GPU where there are none.", "category", held)
+    yield gauges("cost", "The price of that time.", "category", (cost.money or {}).items())
 
 
 @contextlib.contextmanager
@@ -74,8 +149,13 @@ def serve(collector: Collector, host: str, port: int) -> Iterator[int]:
     registry = CollectorRegistry()
     registry.register(collector)
     server, _ = start_http_server(port, addr=host, registry=registry)
+
+    def stop() -> None:
+        server.shutdown()
+        server.server_close()
+
     try:
         yield server.server_port
     finally:
         # `shutdown` waits out the server's half-second poll, which the job's exit need not.
-        threading.Thread(target=server.shutdown, daemon=True).start()
+        threading.Thread(target=stop, daemon=True).start()

@@ -1,5 +1,7 @@
 """Figures and facts in words, the same in every form of the report."""
 
+import time
+
 from goodput.console import plural
 from goodput.ledger.summary import Advice, IncidentSummary, Summary
 from goodput.monitors.ranks import format_ranks
@@ -18,10 +20,23 @@ MEANINGS = {
     "detection": "Until a fault was noticed",
     "restart": "From a failure to the next step",
     "restore": "Loading saved state",
-    "other": "Teardown, and time with no steps to see",
-    "spare": "Spares standing by",
-    "drained": "Nodes taken out of use",
+    "other": "Teardown, and unseen steps",
 }
+_ACTIONS = {
+    "restart": "The workers were restarted",
+    "replace_node": "The job moved to another node",
+    "resize": "The job changed its size",
+    "requeue": "The job stopped, to go on in a new allocation",
+    "stop": "The job stopped",
+    "none": "The job was left to go on",
+}
+_SOURCES = {
+    "memory": "from memory",
+    "storage": "from storage",
+    "script": "from the script's own checkpoint",
+    "none": "from the beginning",
+}
+_LAST_MOMENT = 2**37  # in the year 6325
 
 
 def label(key: str) -> str:
@@ -50,6 +65,32 @@ def scaled(value: float, unit: str = "") -> str:
     return f"{value:.3g} {prefix}{unit}".rstrip()
 
 
+def moment(unix: float | None) -> str:
+    if unix is None or not 0 <= unix < _LAST_MOMENT:
+        return "at an unknown time"
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix))
+
+
+def figures(summary: Summary) -> list[tuple[str, str, str]]:
+    """The name, value and meaning of each headline figure that was measured."""
+    goodput, cost = summary.goodput, summary.cost
+    rows = [
+        ("Runtime goodput", percent(goodput.runtime), "of the time held went into kept steps"),
+        ("Scheduling goodput", percent(goodput.scheduling), "of the wall time had enough nodes"),
+    ]
+    if achieved := _flops(summary):
+        rows.append(("Program goodput", percent(goodput.program), f"MFU: {achieved}"))
+    if goodput.overall is not None:
+        rows.append(("Overall goodput", percent(goodput.overall), "the product of the three"))
+    if (tokens := summary.tokens) and tokens.per_second:
+        rows.append(("Tokens a second", scaled(tokens.per_second), f"of productive time; {scaled(tokens.total)} kept"))
+    if cost.total is not None and cost.money:
+        brief = amount if cost.total < 1e6 else scaled
+        wasted = brief(cost.total - cost.money["productive"])
+        rows.append(("Cost", brief(cost.total), f"of which {wasted} bought no kept step"))
+    return rows
+
+
 def outcome(summary: Summary) -> str:
     lost = "lost unknown" if summary.steps.lost is None else f"{summary.steps.lost:,} lost"
     return (
@@ -58,7 +99,7 @@ def outcome(summary: Summary) -> str:
     )
 
 
-def flops(summary: Summary) -> str | None:
+def _flops(summary: Summary) -> str | None:
     if (flops := summary.flops) is None:
         return None
     achieved = scaled(flops.per_second, "FLOP/s")
@@ -83,18 +124,34 @@ def costs(summary: Summary) -> str:
 def gain(advice: Advice, summary: Summary) -> str:
     text = f"saves {'up to' if advice.at_most else 'about'} {format_duration(advice.seconds)}"
     if advice.money is not None:
-        text += f", worth {amount(advice.money)}"
+        text += f" (worth {amount(advice.money)})"
     if advice.runtime is not None:
-        return f"{text}; runtime goodput {percent(summary.goodput.runtime)} to {percent(advice.runtime)}"
+        return f"{text}, for a runtime goodput of {percent(advice.runtime)}"
     return f"{text}, {percent(advice.seconds / summary.wall_seconds)} of the wall time"
 
 
-def culprit(incident: IncidentSummary) -> str:
+def _culprit(incident: IncidentSummary) -> str:
     """Empty if the evidence names none."""
     nodes = ", ".join(incident.nodes[:_NODES_NAMED])
     if (more := len(incident.nodes) - _NODES_NAMED) > 0:
         nodes += f" and {more:,} more"
     return " on ".join(filter(None, [format_ranks(incident.ranks) if incident.ranks else "", nodes]))
+
+
+def headline(incident: IncidentSummary) -> str:
+    text = f"{incident.kind} ({incident.cause})"
+    if blamed := _culprit(incident):
+        text += f" {'of' if incident.ranks else 'on'} {blamed}"
+    return text if incident.step is None else f"{text} at step {incident.step}"
+
+
+def response(incident: IncidentSummary) -> str:
+    text = _ACTIONS[incident.action]
+    if source := _SOURCES.get(incident.restored_from or ""):
+        text += f"; training resumed {source}, after a {'warm' if incident.warm else 'cold'} start"
+    if incident.steps_lost is not None and incident.action != "none":
+        text += f", with {plural(incident.steps_lost, 'step')} lost"
+    return f"{text}."
 
 
 def consequence(incident: IncidentSummary) -> str:

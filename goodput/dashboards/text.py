@@ -39,20 +39,9 @@ def render(summary: Summary) -> str:
 
 
 def _headline(summary: Summary) -> list[str]:
-    goodput = summary.goodput
-    rows = [
-        ("Runtime goodput", percent(goodput.runtime), "of the time held went into kept steps"),
-        ("Scheduling goodput", percent(goodput.scheduling), "of the wall time had enough nodes"),
-    ]
-    if flops := phrases.flops(summary):
-        rows.append(("Program goodput", percent(goodput.program), f"MFU: {flops}"))
-    if goodput.overall is not None:
-        rows.append(("Overall goodput", percent(goodput.overall), "the product of the three"))
-    if (tokens := summary.tokens) and tokens.per_second:
-        rows.append(("Tokens a second", phrases.scaled(tokens.per_second), f"{tokens.total:,.0f} in kept steps"))
-    lines = [f"{name:<20}{figure:>6}  {meaning}" for name, figure, meaning in rows]
+    lines = [f"{name:<20}{figure:>6}  {meaning}" for name, figure, meaning in phrases.figures(summary)]
     if summary.cost.basis == "gpus" or summary.cost.total is not None:
-        lines.append(f"{'Cost':<20}{phrases.costs(summary)}")
+        lines.append(phrases.costs(summary))
     if summary.steps.lost is None:
         lines.append("The optimizer has no step counter, so steps that were done again count as productive.")
     return lines
@@ -74,12 +63,7 @@ def _table(title: str, seconds: dict[str, float], wall: float) -> list[str]:
 
 
 def _incident(incident: IncidentSummary) -> list[str]:
-    what = f"{incident.kind} ({incident.cause})"
-    if culprit := phrases.culprit(incident):
-        what += f" {'of' if incident.ranks else 'on'} {culprit}"
-    if incident.step is not None:
-        what += f" at step {incident.step}"
     # The first line of each piece of evidence is its headline; the other formats have the rest.
     details = [text.partition("\n")[0] for text in incident.evidence if not text.startswith("Traceback")]
     details += filter(None, [phrases.parts(incident)])
-    return [f"  {what}: {phrases.consequence(incident)}", *(f"    {line}" for line in details)]
+    return [f"  {phrases.headline(incident)}: {phrases.consequence(incident)}", *(f"    {line}" for line in details)]

@@ -65,7 +65,7 @@ def _saving(summary: Summary) -> Iterator[Advice]:
         yield Advice(
             topic="snapshots",
             change="Snapshot less often, with `--snapshot-every auto`",
-            reason=f"Snapshots stalled the job for {format_duration(stall)}, and `auto` keeps to 1% of the time.",
+            reason=f"Snapshots stalled the job for {format_duration(stall)}, against a budget of 1% of the time.",
             seconds=stall - budget,
         )
     if slow := [each for each in summary.incidents if each.restored_from == "storage" and not each.planned]:
@@ -175,8 +175,7 @@ def _steps(summary: Summary) -> Iterator[Advice]:
         yield Advice(
             topic="communication",
             change="Overlap communication with compute",
-            reason=f"In the profile at step {summary.profile.step:,}, devices only communicated for {share:.0%} of "
-            "the time.",
+            reason=f"At step {summary.profile.step:,}, {share:.0%} of device time was communication with no compute.",
             seconds=share * summary.seconds["productive"],
             at_most=True,
         )

@@ -1,33 +1,63 @@
-"""Where a leader shows its books to the outside."""
+"""Where a leader shows its books to the outside: metrics, a webhook, and a post-mortem at the end."""
 
+import asyncio
 import contextlib
 
+from goodput.background import in_background
 from goodput.console import say
-from goodput.dashboards import exporter
+from goodput.dashboards import exporter, post_mortem
+from goodput.dashboards.targets import Targets, address, run_name
+from goodput.dashboards.webhook import Webhook
 from goodput.harness.job import Job
 from goodput.harness.recorder import Recorder
 from goodput.rundir import RunDir
+
+_PATIENCE = 20.0
 
 
 class Outlets:
     def __init__(self, job: Job, run_dir: RunDir, recorder: Recorder) -> None:
         self._job, self._run_dir, self._recorder = job, run_dir, recorder
         self._open = contextlib.ExitStack()
+        self._targets = Targets(run_dir, job.settings.metrics_targets)
+        self._webhook = Webhook(job.settings.webhook, run_name(run_dir)) if job.settings.webhook else None
+        if self._webhook:  # now, because a launch can begin with an incident
+            recorder.listeners.append(self._webhook.hear)
         self.metrics_url: str | None = None
 
     def open(self, advertised: str) -> None:
         """`advertised` is the address under which other machines know this one."""
-        settings = self._job.settings
+        settings, recorder = self._job.settings, self._recorder
         host = settings.metrics_host or ("127.0.0.1" if self._job.is_on_one_machine else "0.0.0.0")
-        collector = exporter.BooksCollector(self._recorder.books, self._recorder.lock)
+        collector = exporter.BooksCollector(recorder.books, recorder.lock, settings.checkpoint_every)
         try:
             port = self._open.enter_context(exporter.serve(collector, host, settings.metrics_port or 0))
         except OSError as error:
             say(f"cannot serve metrics on {host}:{settings.metrics_port or 0} ({error.strerror}); training goes on")
             return
         shown = advertised if host in ("0.0.0.0", "::") else host
-        self.metrics_url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/metrics"
+        self.metrics_url = f"http://{address(shown, port)}/metrics"
+        self._open.enter_context(self._targets.leader(recorder.epoch, shown, port))
 
     def close(self) -> None:
         """The ledger is closed. The run has ended, unless the books say that it is running under another leader."""
         self._open.close()
+        # The other agents must hear from the loop meanwhile. `asyncio.run` waits for its executor before it returns.
+        asyncio.get_running_loop().run_in_executor(None, self._wind_up)
+
+    def _wind_up(self) -> None:
+        if self._recorder.books.status != "running":
+            try:
+                in_background(self._write_post_mortem).result(_PATIENCE)
+            except Exception as error:  # whatever it is, the job's outcome stands
+                reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+                say(f"cannot write the post-mortem ({reason}); `goodput report` makes it from the ledger")
+        if self._webhook:
+            self._webhook.close()
+
+    def _write_post_mortem(self) -> None:
+        books = self._recorder.books
+        self._targets.remove_nodes()
+        page = post_mortem.write(self._run_dir, books)
+        if books.status != "stopped" and books.step and books.incidents:
+            say(f"post-mortem: {page}")

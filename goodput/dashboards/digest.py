@@ -1,0 +1,51 @@
+"""What a post-mortem picks out of a long run, in either of its forms. Pure."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from goodput.ledger.nodes import Span
+from goodput.ledger.summary import IncidentSummary, Summary
+
+_NEGLIGIBLE = 0.0005
+
+
+class Loss(NamedTuple):
+    category: str
+    seconds: float
+    share: float
+
+
+class Cause(NamedTuple):
+    kind: str
+    cause: str
+    times: int
+    seconds: float
+
+
+def losses(summary: Summary) -> list[Loss]:
+    """The largest first."""
+    wall = summary.wall_seconds
+    found = (Loss(name, each, each / wall) for name, each in summary.seconds.items() if each > _NEGLIGIBLE * wall > 0)
+    return sorted((loss for loss in found if loss.category != "productive"), key=lambda loss: -loss.seconds)
+
+
+def seconds_lost(incident: IncidentSummary) -> float:
+    return sum((incident.seconds or {}).values())
+
+
+def causes(incidents: Sequence[IncidentSummary]) -> list[Cause]:
+    """The costliest first."""
+    groups = defaultdict(list)
+    for incident in incidents:
+        groups[incident.kind, incident.cause].append(seconds_lost(incident))
+    return sorted((Cause(*key, len(each), sum(each)) for key, each in groups.items()), key=lambda row: -row.seconds)
+
+
+def notable_nodes(spans: Mapping[str, Sequence[Span]], most: int) -> list[str]:
+    """Those that were most often lost or drained, and then those that changed most; in order of name."""
+
+    def interest(name: str) -> tuple[int, int]:
+        return sum(span.state in ("lost", "drained") for span in spans[name]), len(spans[name])
+
+    return sorted(sorted(spans, key=interest, reverse=True)[:most], key=lambda name: (len(name), name))
