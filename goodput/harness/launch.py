@@ -12,14 +12,14 @@ from typing import Any
 from goodput.checkpoint.memory import MemoryTier, NameTakenError
 from goodput.checkpoint.storage import CheckpointDir
 from goodput.console import say
+from goodput.dashboards import exporter
+from goodput.dashboards.gpu_exporter import GpuCollector
+from goodput.dashboards.targets import Targets
 from goodput.errors import EXIT_FAILED, EXIT_STOPPED, UsageError
 from goodput.harness import messages as m
 from goodput.harness.agent.node import Node
 from goodput.harness.job import Job
 from goodput.harness.loop import off_loop, spawn
-from goodput.dashboards import exporter
-from goodput.dashboards.gpu_exporter import GpuCollector
-from goodput.dashboards.targets import Targets
 from goodput.harness.membership import Membership
 from goodput.harness.rendezvous import Rendezvous, interface_for, locate_run
 from goodput.ledger.events import Status

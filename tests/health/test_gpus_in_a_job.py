@@ -45,7 +45,12 @@ def test_a_throttled_gpu_explains_its_straggler_and_a_fatal_xid_replaces_the_nod
     straggler, fault = report["incidents"][:2]
     assert (straggler["cause"], straggler["ranks"]) == ("gpu_throttled", [1])
     assert "throttled by heat" in straggler["evidence"][0]
-    assert (fault["kind"], fault["ranks"], fault["nodes"], fault["action"]) == ("gpu_fault", [1], ["n1"], "replace_node")
+    assert (fault["kind"], fault["ranks"], fault["nodes"], fault["action"]) == (
+        "gpu_fault",
+        [1],
+        ["n1"],
+        "replace_node",
+    )
     assert "Xid 79" in fault["evidence"][0]
     assert report["cost"]["basis"] == "gpus"
 

@@ -36,4 +36,6 @@ def test_each_source_gives_the_same_flops(lab, flags, how, source):
     assert flops["total"] == pytest.approx(60 * FLOPS_PER_STEP)
     assert flops["peak_source"] == ("measured" if how == {} else "given")
     assert flops["peak"] == 2e7 or how == {}
-    assert report["goodput"]["program"] == pytest.approx(flops["total"] / report["seconds"]["productive"] / flops["peak"])
+    assert report["goodput"]["program"] == pytest.approx(
+        flops["total"] / report["seconds"]["productive"] / flops["peak"]
+    )

@@ -28,10 +28,9 @@ class Checks:
         if running.cancelled() or running.exception():
             return []
         try:
-            report = msgspec.json.decode(running.result(), type=CheckReport)
+            return msgspec.json.decode(running.result(), type=CheckReport).failures()
         except msgspec.DecodeError:
             return []
-        return [f"{check.name}: {check.detail}" for check in report.checks if check.status == "fail"]
 
     def cancel(self) -> None:
         """Workers need the GPUs."""

@@ -18,12 +18,12 @@ from goodput.checkpoint.memory import Held, MemoryTier, Room
 from goodput.checkpoint.storage import write_part
 from goodput.errors import GoodputError, UsageError
 from goodput.harness import messages as m
+from goodput.harness.agent.checks import Checks
 from goodput.harness.agent.custody import Custody
 from goodput.harness.agent.environment import shares_store, worker_environment
+from goodput.harness.agent.gpus import Gpus
 from goodput.harness.agent.group import Site, WorkerGroup
 from goodput.harness.agent.probe import probe
-from goodput.harness.agent.checks import Checks
-from goodput.harness.agent.gpus import Gpus
 from goodput.harness.agent.worker import Worker
 from goodput.harness.job import Job
 from goodput.harness.loop import off_loop, spawn

@@ -28,10 +28,8 @@ class Profiler:
         self._meter.begin(self._fields.step)  # starting and saving take seconds, which are not the step's
 
     def _start(self) -> None:
-        from goodput import torch_private
-
         torch = sys.modules["torch"]
-        if torch_private.is_profiling():
+        if torch.autograd._profiler_enabled():
             return self._end("the script is running a profiler of its own")
         kinds, steps = torch.profiler.ProfilerActivity, self._fields.profile_steps
         activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]

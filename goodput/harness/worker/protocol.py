@@ -104,6 +104,8 @@ class Taken(msgspec.Struct, tag=True, frozen=True):
     step_seconds: float
     last: bool
     """The worker is finishing or stopping, and waits to be dismissed."""
+    diverged: bool
+    """A loss that is not finite has been recorded."""
     checksums: dict[str, int] = {}
     """Of the state that other ranks should hold too."""
 

@@ -17,7 +17,7 @@ class Readings:
         self._meter, self._on_diverged = meter, on_diverged
         self._in_flight: deque[tuple[str, int, torch.Tensor, torch.Event]] = deque()
         self._lock = threading.Lock()  # a snapshot that is copied in the background collects too
-        self._diverged = False
+        self.diverged = False
 
     def add(self, name: str, step: int, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -46,8 +46,8 @@ class Readings:
     def _note(self, name: str, step: int, value: float) -> None:
         if name == "loss":
             self._meter.loss = value
-            if not (math.isfinite(value) or self._diverged):
-                self._diverged = True
+            if not (math.isfinite(value) or self.diverged):
+                self.diverged = True
                 self._on_diverged(step)
         elif math.isfinite(value):
             self._meter.tokens += value

@@ -29,7 +29,9 @@ def test_a_peer_serves_only_snapshots_and_only_to_those_who_know_the_secret(tmp_
 def test_mail_that_is_unsigned_replayed_or_redirected_is_dropped():
     async def exchange():
         store, heard = Interface.of("127.0.0.1").host_store(), asyncio.Queue()
-        friend, stranger = (Mailbox(Lines.to(store.clone()), key, key.decode(), print) for key in (b"secret", b"another"))
+        friend, stranger = (
+            Mailbox(Lines.to(store.clone()), key, key.decode(), print) for key in (b"secret", b"another")
+        )
         friend.post("inbox", b"first")
         friend.post("elsewhere", b"redirected")
         stranger.post("inbox", b"forged")
