@@ -11,8 +11,8 @@ gives the same bits as any other. The price is that it cannot see into a generat
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 from torch.autograd import profiler
 from torch.autograd.profiler_util import FunctionEvent
@@ -74,7 +74,8 @@ def _products(events: Iterable[FunctionEvent], *, backward: bool, recorded: bool
             if not (backward and recording):
                 # A DTensor's operator has global shapes, and ends by calling itself on the local shards.
                 local = [event, *(inner for inner in _under(event) if inner.name == name)][-1]
-                yield _Product(formula(local.input_shapes, local.concrete_inputs), backward, _dtype(local))
+                flops = formula(cast(_Shapes, local.input_shapes), local.concrete_inputs)
+                yield _Product(flops, backward, _dtype(local))
         elif not name.endswith(_COMPILING):
             yield from _products(event.cpu_children, backward=backward, recorded=recording)
 
@@ -90,7 +91,7 @@ def _dtype(event: FunctionEvent) -> str:
     return _DTYPES.get(name, name.removeprefix("c10::").lower())
 
 
-_Shapes = list[list[int]]
+_Shapes = Sequence[Sequence[int]]
 _Formula = Callable[[_Shapes, list[Any]], int]
 
 

@@ -116,4 +116,4 @@ def _mix(value: Tensor) -> Tensor:
 
 
 def _fold(value: Tensor, bits: int) -> Tensor:
-    return value ^ ((value >> bits) & (2 ** (64 - bits) - 1))  # the mask makes the shift an unsigned one
+    return value ^ ((value >> bits) & ((1 << 64 - bits) - 1))  # the mask makes the shift an unsigned one

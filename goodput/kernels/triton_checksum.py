@@ -17,7 +17,7 @@ _MIX_FIRST = tl.constexpr(checksum.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(checksum.MIX_SECOND)
 
 # A program reads 128 KiB. A warp takes 128 words of a row in one 16-byte load for each thread, so a row is
-# summed within its warp, with one multiply-add for each word.
+# summed within its warp.
 CONSTANTS = {"ROWS": 32, "COLUMNS": 128}
 OPTIONS = {"num_warps": 8}
 

@@ -171,7 +171,7 @@ class Events:
                 return None
             raise
         gpu = next((gpu for gpu in gpus if gpu.handle and _address(gpu.handle) == _address(event.device)), None)
-        return gpu and (gpu, event.eventData if event.eventType == _XID_EVENT else None)
+        return (gpu, event.eventData if event.eventType == _XID_EVENT else None) if gpu else None
 
 
 def _address(handle: Any) -> int | None:

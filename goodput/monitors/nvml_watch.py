@@ -36,7 +36,7 @@ class _Watched:
 
 
 class GpuWatch:
-    """`on_fault` hears of each GPU's first fatal fault, and of lesser ones before it. `on_problem` is for NVML's own."""
+    """`on_fault` hears of a GPU's first fatal fault, and of lesser ones before it; `on_problem`, of NVML's own."""
 
     def __init__(
         self,

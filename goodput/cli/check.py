@@ -1,0 +1,73 @@
+"""`goodput check`: whether this node is fit to train."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from goodput.cli.output import add_format_flag, as_json
+from goodput.console import printable
+from goodput.errors import EXIT_FAILED
+from goodput.health.checks import NAMES, CheckOptions, check_node
+from goodput.health.results import CheckReport
+from goodput.units import parse_duration
+
+_VERDICTS = {"pass": "passed", "warn": "passed, with warnings", "fail": "failed", "skipped": "had nothing to check"}
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+    options = CheckOptions(
+        checkpoint_dir=args.checkpoint_dir,
+        snapshot_dir=args.snapshot_dir,
+        commands=tuple(args.command),
+        gpus=args.gpus,
+        skip=frozenset(args.skip),
+        timeout=args.timeout,
+    )
+    for signum in (signal.SIGTERM, signal.SIGHUP):  # leave by an exception, which ends the checks' processes
+        signal.signal(signum, lambda number, _: sys.exit(128 + number))
+    report = check_node(options)
+    text = as_json(report) if args.format == "json" else _render(report)
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    return EXIT_FAILED if report.status == "fail" else 0
+
+
+def _render(report: CheckReport) -> str:
+    lines = [f"{check.status:<8} {check.name:<15} {check.detail}".replace("\n", "\\n") for check in report.checks]
+    return printable("\n".join([*lines, f"{report.node} {_VERDICTS[report.status]}"]))
+
+
+def _timeout(text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if not seconds:
+        raise argparse.ArgumentTypeError("must be above zero")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="goodput check",
+        description="Test this node's GPUs, network, memory and storage. Exits with 1 if a check fails.",
+    )
+    add = parser.add_argument
+    add("--checkpoint-dir", metavar="DIR", type=Path, help="try writing here (default: not checked)")
+    add("--snapshot-dir", metavar="DIR", type=Path, default=CheckOptions.snapshot_dir, help="(default: %(default)s)")
+    add("--command", metavar="CMD", action="append", default=[], help="a shell command that must succeed; repeatable")
+    add("--gpus", metavar="N", type=int, help="fail with fewer GPUs than this")
+    add(
+        "--skip",
+        metavar="CHECK",
+        action="append",
+        default=[],
+        choices=NAMES,
+        type=lambda name: name.lower().replace("-", "_"),
+        help=f"leave out one of {', '.join(NAMES)}; repeatable",
+    )
+    add("--timeout", metavar="DURATION", type=_timeout, default=CheckOptions.timeout, help="for each (default: 2m)")
+    add_format_flag(parser)
+    return parser

@@ -1,0 +1,96 @@
+"""`goodput trace`: where the devices' time went, from PyTorch profiler traces."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from tqdm import tqdm
+
+from goodput.cli.output import add_format_flag, as_json
+from goodput.console import plural, printable
+from goodput.monitors.traces import Breakdown, Difference, TraceAnalysis, analyse_traces
+
+_SHOWN_TRACES = 16
+_NAME_WIDTH = 90
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.top < 0:
+        parser.error("--top cannot be negative")
+    analysis = analyse_traces(
+        args.paths, top=args.top, progress=lambda files: tqdm(files, unit="file", delay=2, leave=False, disable=None)
+    )
+    text = as_json(analysis) if args.format == "json" else render(analysis)
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    return 0
+
+
+def render(analysis: TraceAnalysis) -> str:
+    traces = analysis.traces
+    by_rank = max(Counter(trace.rank for trace in traces).values()) == 1
+
+    def label(of: Breakdown | Difference) -> str:
+        return f"rank {of.rank}" if by_rank and of.rank is not None else _line(of.file)
+
+    shown = traces
+    if len(traces) > _SHOWN_TRACES:
+        shown = sorted(traces, key=lambda trace: -trace.compute_seconds)[:_SHOWN_TRACES]
+    rows = [["", "span", "matmul", "other compute", "exposed comm", "memory", "idle", "comm hidden"]]
+    rows += [[label(trace), *_cells(trace)] for trace in shown]
+    if len(traces) > 1:
+        rows.append(["all", "", *(f"{share:.1%}" for share in analysis.shares.values()), ""])
+    devices = _line(", ".join(sorted({trace.device for trace in traces})))
+    cut = f"; the {len(shown)} with the most compute" if shown is not traces else ""
+    lines = [f"{plural(len(traces), 'trace')} on {devices}{cut}", "", *_table(rows)]
+
+    for kind, kernels in groupby(analysis.kernels, lambda kernel: kernel.kind):
+        lines += ["", kind.replace("_", " ")]
+        lines += [f"  {_time(k.seconds):>12} {k.calls:>8,} x  {_name(k.name)}" for k in kernels]
+    if analysis.slowest:
+        lines += ["", "differences, against the median of the others"]
+        lines += [
+            f"  {label(each)}: {_time(each.seconds)} against {_time(each.others_seconds)} in {_name(each.name)}"
+            for each in (analysis.slowest, *analysis.differences)
+        ]
+    return printable("\n".join(lines))
+
+
+def _cells(trace: Breakdown) -> list[str]:
+    hidden = trace.overlapped_communication_seconds
+    communication = hidden + trace.seconds["exposed_communication"]
+    shares = (f"{seconds / trace.span_seconds:.1%}" for seconds in trace.seconds.values())
+    return [_time(trace.span_seconds), *shares, f"{hidden / communication:.1%}" if communication else "-"]
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1000:,.1f} ms" if seconds >= 0.01 else f"{seconds * 1000:.3f} ms"
+
+
+def _name(kernel: str) -> str:
+    name = _line(kernel).removeprefix("void ").replace("at::native::", "").replace("(anonymous namespace)::", "")
+    return name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
+
+
+def _line(text: str) -> str:
+    return text.replace("\n", "\\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="goodput trace",
+        description="Show where the devices' time went, from the traces that torch.profiler exports.",
+    )
+    parser.add_argument("paths", metavar="FILE", nargs="+", type=Path, help="a trace, gzipped or not, or a folder")
+    parser.add_argument("--top", metavar="N", type=int, default=5, help="kernels to list in each class (default: 5)")
+    add_format_flag(parser)
+    return parser
