@@ -1,7 +1,6 @@
 """An agent's part in the job, from one leader's term to the next: lead, or follow whoever does."""
 
 import asyncio
-import sys
 from collections.abc import Callable
 from typing import Protocol
 
@@ -70,13 +69,12 @@ class Membership:
         cluster = Cluster(self._node.name, node.receive, self._job.beats_to_miss)
         recorder = Recorder(self._run_dir, epoch, predecessor.clock_offset if predecessor else None)
         began = loop.time() if self.joined else self._began
-        recorder.launch(began, node.name, sys.argv, self._job.settings, takeover=predecessor is not None)
-        office = Office(self._job, self._run_dir, self._run_id, cluster, recorder)
+        office = Office(self._job, self._run_dir, self._run_id, cluster, recorder, began, predecessor)
         if term:
             cluster.mailbox = Mailbox(term.lines, self._key(epoch), LEADERS_QUEUE, cluster.from_store)
         self._join(cluster.from_own_agent)
         try:
-            leave = await office.hold(self._node.host, predecessor)
+            leave = await office.hold(self._node.host)
             if rendezvous and leave:
                 rendezvous.set_closed(leave.status)
             elif rendezvous:

@@ -1,60 +1,98 @@
-"""Have nodes run `goodput check`: spares while they wait, suspects before they work again, and all if asked."""
+"""Keep broken nodes out of use: those whose GPUs report a fault, and those that fail `goodput check`.
+
+Spares are checked while they wait, suspects before they work again, and every node first if the user asks.
+"""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from goodput.errors import GoodputError
 from goodput.harness import messages as m
-from goodput.harness.leader.cluster import Cluster
+from goodput.harness.leader.allocation import Allocation
+from goodput.harness.leader.cluster import Member
+from goodput.harness.leader.context import Context
+from goodput.harness.leader.herald import Herald
+from goodput.harness.leader.seating import Seating
 from goodput.harness.loop import spawn
+from goodput.monitors.ranks import format_ranks
 from goodput.policy import Fault
-from goodput.settings import Settings
 
 _SPARES_EVERY = 3600.0
 
 
 class Inspections:
-    def __init__(self, settings: Settings, cluster: Cluster, on_failed: Callable[[Fault], None]) -> None:
-        self._settings, self._cluster, self._on_failed = settings, cluster, on_failed
+    def __init__(self, context: Context, seating: Seating, herald: Herald, allocation: Allocation) -> None:
+        self._settings, self._cluster, self._broken = context.job.settings, context.cluster, context.broken
+        self._seating, self._herald, self._allocation = seating, herald, allocation
         self._checked_at: dict[str, float] = {}
         self._suspects: set[str] = set()
+
+    def unhealthy(self, member: Member, report: m.Unhealthy) -> None:
+        whose = f" of {format_ranks(report.ranks)}" if report.ranks else ""
+        what = f"a GPU{whose} on {member.name} has failed"
+        fault = _fault(member.name, report.cause, what, report.evidence, report.ranks)
+        if member.name in self._seating.seats and member.state == "ready":
+            self._broken.setdefault(member.name, fault)
+        else:
+            self._condemn(fault)
+
+    def clear_out(self) -> None:
+        """Between attempts: act on faults that were reported after the last had ended for another reason."""
+        if self._broken and self._seating.without(self._broken).can_shrink:
+            for fault in list(self._broken.values()):
+                self._condemn(fault)
+
+    def retire(self, member: Member, cause: str) -> None:
+        self._broken.pop(member.name, None)
+        if member.state == "ready":
+            self._cluster.retire(member)
+            self._allocation.condemn(member.name, cause)
 
     def suspect(self, nodes: Iterable[str]) -> None:
         self._suspects.update(filter(self._is_worth_it, nodes))
 
     def forget(self, node: str) -> None:
         self._checked_at.pop(node, None)
+        self._broken.pop(node, None)
 
-    def tend(self, spares: Iterable[str]) -> None:
-        long_ago = time.monotonic() - _SPARES_EVERY
-        due = [name for name in spares if name in self._suspects or self._checked_at.get(name, long_ago) <= long_ago]
-        if due := list(filter(self._is_worth_it, due)):
-            self._note(due)
-            spawn(self._check(due))
+    def tend_spares(self) -> None:
+        long_ago, spares = time.monotonic() - _SPARES_EVERY, filter(self._is_worth_it, self._seating.spares())
+        if due := [n for n in spares if n in self._suspects or self._checked_at.get(n, long_ago) <= long_ago]:
+            spawn(self._check(self._begin(due)))
 
-    async def before_attempt(self, seats: list[str]) -> list[Fault]:
-        """The faults found among those who are about to work."""
-        everyone = self._settings.check == "first"
+    async def pass_seats(self) -> bool:
+        """False if the seats must be filled again."""
+        everyone, seats = self._settings.check == "first", self._seating.seats
         due = [name for name in seats if name in self._suspects or (everyone and name not in self._checked_at)]
-        self._note(due)
-        return await self._check(due)
+        failed = await self._check(self._begin(due))
+        if failed and not self._seating.without([]).can_shrink:
+            raise GoodputError(f"too few sound nodes are left without {', '.join(failed)}")
+        return not failed
 
     def _is_worth_it(self, node: str) -> bool:
         """Without a GPU or a check of the user's, there is nothing to find that the job has not tried already."""
         member, when = self._cluster.members.get(node), self._settings.check
         return member is not None and when != "never" and bool(member.gpus or self._settings.check_command)
 
-    def _note(self, nodes: list[str]) -> None:
+    def _begin(self, nodes: list[str]) -> list[str]:
         self._checked_at.update(dict.fromkeys(nodes, time.monotonic()))
         self._suspects.difference_update(nodes)
+        return nodes
 
-    async def _check(self, nodes: list[str]) -> list[Fault]:
-        faults = []
-        for node, reply in (await self._cluster.ask(dict.fromkeys(nodes, m.Check()))).items():
-            if problems := reply.value:
-                headline = f"{node} failed its check ({problems[0]})"
-                evidence = [headline, *problems[1:]]
-                faults.append(
-                    Fault("gpu_fault", "check_failed", headline, "replace_node", [], [node], evidence=evidence)
-                )
-                self._on_failed(faults[-1])
-        return faults
+    async def _check(self, nodes: list[str]) -> list[str]:
+        replies = await self._cluster.ask(dict.fromkeys(nodes, m.Check()))
+        failed = [node for node, reply in replies.items() if reply.value]
+        for node in failed:
+            fault = _fault(node, "check_failed", f"{node} failed its check", replies[node].value, [])
+            self._condemn(fault)
+        return failed
+
+    def _condemn(self, fault: Fault) -> None:
+        if (member := self._cluster.members[fault.nodes[0]]).state == "ready":
+            self._herald.fault(fault, "none", "it gets no work")
+            self.retire(member, fault.cause)
+
+
+def _fault(node: str, cause: str, what: str, evidence: list[str], ranks: list[int]) -> Fault:
+    headline = f"{what} ({evidence[0]})"
+    return Fault("gpu_fault", cause, headline, "replace_node", ranks, [node], evidence=[headline, *evidence[1:]])

@@ -1,14 +1,12 @@
 """The story of a job: gather nodes, restore, run an attempt, decide, and go round again."""
 
 import signal
-import sys
 import time
-from collections import OrderedDict
 
 from goodput import policy
 from goodput.checkpoint.cadence import Cadence
 from goodput.checkpoint.storage import CheckpointDir
-from goodput.console import plural, printable, say
+from goodput.console import plural, say
 from goodput.errors import GoodputError
 from goodput.harness import messages as m
 from goodput.harness.job import Job
@@ -17,6 +15,7 @@ from goodput.harness.leader.allocation import Allocation
 from goodput.harness.leader.attempt import Attempt
 from goodput.harness.leader.cluster import Cluster, Member
 from goodput.harness.leader.context import Context
+from goodput.harness.leader.herald import Herald
 from goodput.harness.leader.inspections import Inspections
 from goodput.harness.leader.roll import Roll
 from goodput.harness.leader.saver import Saver
@@ -25,26 +24,24 @@ from goodput.harness.leader.sources import Sources
 from goodput.harness.leader.spares import Spares
 from goodput.harness.recorder import Recorder
 from goodput.harness.worker.protocol import Signalled, Warned
-from goodput.ledger.events import Action, Ended, Incident, IncidentKind, Saving, Status
+from goodput.ledger.events import Action, Ended, IncidentKind, Saving, Status
 from goodput.monitors.deadlines import Deadlines
-from goodput.monitors.ranks import format_ranks
-from goodput.policy import Decision, Fault, History, Reach
+from goodput.policy import Fault, History, Reach
 from goodput.rundir import RunDir
 from goodput.status import Roster
-
-_WARNINGS_REMEMBERED = 256
 
 
 class Leader:
     def __init__(self, job: Job, cluster: Cluster, recorder: Recorder, run_dir: RunDir, run_id: str) -> None:
         self._job, self._cluster, self._recorder, self._run_dir = job, cluster, recorder, run_dir
         checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
-        self._saver = Saver(job, checkpoints, run_id, cluster, recorder, self._warn)
+        self._herald = Herald(recorder, job.config.role)
+        self._saver = Saver(job, checkpoints, run_id, cluster, recorder, self._herald.warn)
         self._sources = Sources(checkpoints, run_id, cluster, self._saver, recorder)
         self._seating = Seating(job, cluster, recorder)
         cadence = Cadence(job.settings.snapshot_every, job.settings.checkpoint_every)
         deadlines = Deadlines(job.settings.hang_timeout, job.settings.hang_ceiling, job.settings.startup_timeout)
-        self._context = Context(job, run_dir, cluster, recorder, self._saver, cadence, deadlines, self._warn)
+        self._context = Context(job, run_dir, cluster, recorder, self._saver, cadence, deadlines, self._herald.warn)
         self._history = History(restarts=recorder.books.restarts)
         self._attempt: Attempt | None = None
         self._interrupted_at: float | None = None
@@ -52,9 +49,8 @@ class Leader:
         self._cold = False
         self._spares = Spares(cluster)
         self.allocation = Allocation(job, cluster, recorder.books)
-        self._said: OrderedDict[str, None] = OrderedDict()
         self._roll = Roll(cluster, recorder)
-        self._inspections = Inspections(job.settings, cluster, self._condemn)
+        self._inspections = Inspections(self._context, self._seating, self._herald, self.allocation)
         self.beat = 0
         self.error: GoodputError | None = None
         cluster.on_report, cluster.on_lost = self._hear, self._lose
@@ -85,7 +81,7 @@ class Leader:
         attempt.tick()
         if attempt.stepping and self._context.stop_signal is None:
             self._spares.warm_up(self._seating.spares(), like=attempt.seats[0])
-            self._inspections.tend(self._seating.spares())
+            self._inspections.tend_spares()
             if self._seating.could_grow() and attempt.attached:
                 self._plan_stop(0, "drain", "nodes_joined", "resize", "more nodes have come; growing at the next step")
 
@@ -117,13 +113,10 @@ class Leader:
         """The job's status if this ends it."""
         context, books = self._context, self._recorder.books
         context.stop_signal = context.stop_signal or None  # a change of seats has had its stop
-        for fault in list(context.broken.values()) if self._seating.without(context.broken).can_shrink else []:
-            self._condemn(fault)  # it was reported after the attempt had ended for another reason
+        self._inspections.clear_out()
         if not await self._seating.gather(lambda: context.stop_signal, self._vacate):
             return self._short_of_nodes()
-        if faults := await self._inspections.before_attempt(self._seating.seats):
-            if not self._seating.without([]).can_shrink:
-                raise GoodputError(f"too few sound nodes are left, since {faults[0].nodes[0]} failed its check")
+        if not await self._inspections.pass_seats():
             return None
         self._saver.seats, self._vacate = self._seating.seats, []
         attempt = self._attempt = Attempt(context, self._seating.seats, self._interrupted_at)
@@ -146,16 +139,16 @@ class Leader:
 
     def _recover(self, fault: Fault, reach: Reach, noticed: float) -> Status | None:
         if self._context.stop_signal:
-            self._show(fault, Decision("stop", "stopping with the newest snapshot", self._history), noticed)
+            self._herald.fault(fault, "stop", "stopping with the newest snapshot", noticed)
             return "stopped"
         pool = self._seating.without(fault.nodes)
         decision = policy.decide(fault, reach, self._history, pool, self._job.settings.max_restarts)
         self._history, self._cold = decision.history, decision.cold
         self._interrupted_at = fault.began or noticed
-        self._show(fault, decision, noticed)
+        self._herald.fault(fault, decision.action, decision.reason, noticed)
         for member in (self._cluster.members.get(name) for name in fault.nodes):
             if member and decision.retire:
-                self._retire(member, fault.cause)
+                self._inspections.retire(member, fault.cause)
             elif member and decision.bench:
                 member.benched, self._vacate = True, [member.name]
         self._inspections.suspect(fault.nodes if decision.check else [])
@@ -163,30 +156,6 @@ class Leader:
             self.allocation.cause = fault.cause
         ends: dict[Action, Status] = {"stop": "failed", "requeue": "stopped", "none": "succeeded"}
         return ends.get(decision.action)
-
-    def _unhealthy(self, member: Member, report: m.Unhealthy) -> None:
-        whose = f" of {format_ranks(report.ranks)}" if report.ranks else ""
-        headline = f"a GPU{whose} on {member.name} has failed ({report.evidence[0]})"
-        evidence = [headline, *report.evidence[1:]]
-        fault = Fault(
-            "gpu_fault", report.cause, headline, "replace_node", report.ranks, [member.name], evidence=evidence
-        )
-        if member.name in self._seating.seats and member.state == "ready":
-            self._context.broken.setdefault(member.name, fault)
-        else:
-            self._condemn(fault)
-
-    def _condemn(self, fault: Fault) -> None:
-        """Take a node that has no workers out of use."""
-        if (member := self._cluster.members[fault.nodes[0]]).state == "ready":
-            self._show(fault, Decision("none", "it gets no work", self._history), time.monotonic())
-            self._retire(member, fault.cause)
-
-    def _retire(self, member: Member, cause: str) -> None:
-        self._context.broken.pop(member.name, None)
-        if member.state == "ready":
-            self._cluster.retire(member)
-            self.allocation.condemn(member.name, cause)
 
     async def _take_over(self, predecessor: str, last_heard: float) -> Status | None:
         books, cluster = self._recorder.books, self._cluster
@@ -246,11 +215,11 @@ class Leader:
             case m.Equipped(gpus):
                 member.gpus = gpus
             case m.Unhealthy():
-                self._unhealthy(member, report)
+                self._inspections.unhealthy(member, report)
             case m.Interrupted(number) | m.Noted(note=Signalled(number)):
                 self._interrupted(member, number)
             case m.Noted(note=Warned(text)):
-                self._warn(text)
+                self._herald.warn(text)
             case m.Progress() | m.Noted() | m.Failed() | m.Exited() if self._attempt:
                 self._attempt.hear(member, report)
 
@@ -261,7 +230,6 @@ class Leader:
         self._saver.lost(member)
         self._spares.forget(member.name)
         self._inspections.forget(member.name)
-        self._context.broken.pop(member.name, None)
         if self._attempt:
             self._attempt.lost(member)
 
@@ -277,59 +245,10 @@ class Leader:
             self._plan_stop(number, "preemption", name.lower(), "stop", f"{name} on {member.name}: stopping{again}")
 
     def _plan_stop(
-        self,
-        number: int,
-        kind: IncidentKind,
-        cause: str,
-        action: Action,
-        message: str,
-        node: str | None = None,
+        self, number: int, kind: IncidentKind, cause: str, action: Action, message: str, node: str | None = None
     ) -> None:
         self._context.stop_signal = number or self._context.stop_signal or 0
         attempt = self._attempt
-        self._recorder.record(
-            Incident(
-                time=self._recorder.time(),
-                kind=kind,
-                cause=cause,
-                action=action,
-                planned=True,
-                step=attempt.step if attempt else None,
-                role=self._job.config.role,
-                ranks=list(attempt.lineup.ranks_of[node]) if attempt and node else [],
-                nodes=[node] if node else [],
-            )
-        )
-        say(message)
+        ranks = attempt.lineup.ranks_of[node] if attempt and node else ()
+        self._herald.plan(kind, cause, action, message, attempt.step if attempt else None, node, ranks)
         self._cluster.changes.notify()
-
-    def _show(self, fault: Fault, decision: Decision, noticed: float) -> None:
-        self._recorder.record(
-            Incident(
-                time=self._recorder.time(noticed),
-                undetected=max(noticed - (fault.began or noticed), 0.0),
-                kind=fault.kind,
-                cause=fault.cause,
-                action=decision.action,
-                step=fault.step,
-                role=self._job.config.role,
-                ranks=fault.ranks,
-                nodes=fault.nodes,
-                evidence=fault.evidence,
-            )
-        )
-        if fault.traceback and self._is_news(f"traceback {fault.signature}"):
-            sys.stderr.write(printable(fault.traceback))
-        say(f"{fault.headline}; {decision.reason}")
-
-    def _warn(self, text: str) -> None:
-        """Many ranks, and many attempts, say the same thing with other numbers in it."""
-        if self._is_news(text.translate(dict.fromkeys(b"0123456789"))):
-            say(text)
-
-    def _is_news(self, key: str) -> bool:
-        news = key not in self._said
-        self._said[key] = None
-        if len(self._said) > _WARNINGS_REMEMBERED:
-            self._said.popitem(last=False)
-        return news

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from dataclasses import dataclass
 
 from goodput.console import say
@@ -31,10 +32,20 @@ class Predecessor:
 
 
 class Office:
-    def __init__(self, job: Job, run_dir: RunDir, run_id: str, cluster: Cluster, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        job: Job,
+        run_dir: RunDir,
+        run_id: str,
+        cluster: Cluster,
+        recorder: Recorder,
+        began: float,
+        predecessor: Predecessor | None,
+    ) -> None:
         self._job, self._run_dir, self._cluster, self._recorder = job, run_dir, cluster, recorder
+        self._outlets, self._predecessor = Outlets(job, run_dir, recorder), predecessor
+        recorder.launch(began, cluster.own_name, sys.argv, job.settings, takeover=predecessor is not None)
         self._leader = Leader(job, cluster, recorder, run_dir, run_id)
-        self._outlets = Outlets(job, run_dir, recorder)
         self._roster: Roster | None = None
         self.cut_off = False
 
@@ -42,8 +53,9 @@ class Office:
     def error(self) -> GoodputError | None:
         return self._leader.error
 
-    async def hold(self, host: str, predecessor: Predecessor | None) -> m.Leave | None:
+    async def hold(self, host: str) -> m.Leave | None:
         """Lead until the job ends. None if another agent has taken over, or this one is cut off and should let one."""
+        predecessor = self._predecessor
         with contextlib.ExitStack() as stack:
             stack.callback(self._outlets.close)
             stack.callback(self._recorder.close)
