@@ -9,12 +9,14 @@ from pathlib import Path
 
 from goodput import settings
 from goodput.errors import UsageError
-from goodput.scheduler import sbatch, slurm
+from goodput.scheduler import exclude, sbatch, slurm
 
 _OTHER_FLAGS = """\
 Flags of `goodput run` and of torchrun go to the agents. Every other flag goes to sbatch, as in
 --partition gpu --account lab --time 4:00:00 --gpus-per-node 8. Flags of one letter are sbatch's, except -m."""
-_OWN = {"nodes": True, "nnodes": True, "spares": True, "dry-run": False, "drain-bad-nodes": False, "help": False}
+# By name, whether each takes a value.
+_OWN = dict.fromkeys(["nodes", "nnodes", "spares", "exclude-file"], True)
+_OWN |= dict.fromkeys(["dry-run", "drain-bad-nodes", "help"], False)
 
 
 @dataclass
@@ -38,6 +40,8 @@ def main(argv: list[str]) -> int:
     if args.spares < 0:
         raise UsageError(f"--spares is {args.spares}: expected 0 or more")
     _check(words)
+    if listed := [name for path in args.exclude_file for name in exclude.read(path)]:
+        words.sbatch["exclude"] = exclude.merge(words.sbatch.get("exclude"), listed)
 
     flags = [f"--{name}" if value is None else f"--{name}={value}" for name, value in words.run.items()]
     text = sbatch.script(
@@ -65,6 +69,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--nnodes", "--nodes", "-N", metavar="N|MIN:MAX", default="1", help="nodes that work")
     parser.add_argument("--spares", metavar="N", type=int, default=0, help="further nodes that wait as hot spares")
+    parser.add_argument(
+        "--exclude-file",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="keep off the nodes in FILE, such as `goodput fleet` writes, as well as those of --exclude",
+    )
     parser.add_argument("--drain-bad-nodes", action="store_true", help="drain a node with a hardware fault in Slurm")
     parser.add_argument("--dry-run", action="store_true", help="print the script instead of submitting it")
     return parser

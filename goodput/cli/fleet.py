@@ -1,0 +1,116 @@
+"""`goodput fleet`."""
+
+import argparse
+from pathlib import Path
+
+import msgspec
+
+from goodput.cli.output import add_format_flag, as_json
+from goodput.cli.table import table
+from goodput.console import plural, printable, say
+from goodput.scheduler import exclude
+from goodput.scheduler.fleet.runs import read_runs
+from goodput.scheduler.fleet.scorecard import Scorecard, Suspect, score
+from goodput.units import format_duration
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="goodput fleet", description="Score a cluster's reliability from the ledgers of its runs."
+    )
+    parser.add_argument("paths", metavar="RUN_DIR", type=Path, nargs="+", help="a run directory, or a folder of them")
+    parser.add_argument(
+        "--exclude-file",
+        metavar="FILE",
+        type=Path,
+        help="write the nodes that fail more than chance allows to FILE, for `goodput submit --exclude-file`",
+    )
+    add_format_flag(parser)
+    args = parser.parse_intermixed_args(argv)
+
+    card = score(read_runs(args.paths, say))
+    print(as_json(card) if args.format == "json" else _render(card))
+    if args.exclude_file:
+        for name in exclude.write(args.exclude_file, {node.name: _evidence(node) for node in card.suspects}):
+            say(f"{name!r} is not in {args.exclude_file}: it cannot be the name of a node in Slurm")
+    return 0
+
+
+def _render(card: Scorecard) -> str:
+    left_out = f" ({len(card.unreadable):,} more could not be read)" if card.unreadable else ""
+    title = (
+        f"{plural(card.runs, 'run')}{left_out} on {plural(card.nodes, 'node')}: "
+        f"{format_duration(card.job_seconds)} of jobs, {_amount(card.node_days)} node-days"
+    )
+    sections = [[title], _failures(card), *_interruptions(card), _times(card), _spares(card), _nodes(card)]
+    # Line by line, so that a name cannot start a line of its own.
+    return "\n\n".join("\n".join(printable(line.replace("\n", " ")) for line in lines) for lines in sections if lines)
+
+
+def _amount(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _failures(card: Scorecard) -> list[str]:
+    failures = card.failures
+    if failures.mean_seconds_between is None or not failures.mean_node_days_between:
+        return [plural(failures.count, "failure")]
+    return [
+        f"{plural(failures.count, 'failure')}: one in {format_duration(failures.mean_seconds_between)} of a job, "
+        f"or in {_amount(failures.mean_node_days_between)} node-days "
+        f"({_amount(failures.per_1000_node_days or 0)} per 1,000)"
+    ]
+
+
+def _interruptions(card: Scorecard) -> list[list[str]]:
+    sections = []
+    for title, planned in (("Unplanned interruptions", False), ("Planned interruptions", True)):
+        rows = [
+            [f"{each.kind} ({each.cause})", f"{each.count:,}", format_duration(each.downtime_seconds)]
+            for each in card.interruptions
+            if each.planned == planned
+        ]
+        sections.append(table([[title, "count", "downtime"], *rows], "<>>") if rows else [])
+    return sections
+
+
+def _times(card: Scorecard) -> list[str]:
+    rows = []
+    for name, times in msgspec.structs.asdict(card.times).items():
+        if times:
+            count, *seconds = msgspec.structs.astuple(times)
+            rows.append([name, f"{count:,}", *map(format_duration, seconds)])
+    lines = table([["Times", "count", "mean", "median", "90%", "longest"], *rows], "<>>>>>") if rows else []
+    if card.nodes_not_back:
+        lines.append(f"Not seen since a fault took them out: {_some(card.nodes_not_back)}")
+    return lines
+
+
+def _spares(card: Scorecard) -> list[str]:
+    spares, lines = card.spares, []
+    if spares.needed:
+        lines.append(f"A spare was ready for {spares.covered:,} of {plural(spares.needed, 'failure')} that needed one")
+    if spares.time_ratio is not None and spares.node_days is not None:
+        lines.append(f"Jobs had a spare {spares.time_ratio:.1%} of the time, for {_amount(spares.node_days)} node-days")
+    return lines
+
+
+def _nodes(card: Scorecard) -> list[str]:
+    if not card.suspects:
+        most = _some([f"{node.name} ({node.faults:,})" for node in card.faulty_nodes])
+        return ["No node fails more than chance allows", *([f"  most faults: {most}"] if most else [])]
+    return ["Nodes that fail more than chance allows"] + [
+        f"  {node.name}: {_evidence(node)}; {_some([f'{cause} {count:,}' for cause, count in node.causes.items()])}"
+        for node in card.suspects
+    ]
+
+
+def _evidence(node: Suspect) -> str:
+    return (
+        f"{plural(node.faults, 'fault')} in {_amount(node.node_days)} days, "
+        f"where {_amount(node.expected_faults)} would be expected (p = {node.p_value:.2g})"
+    )
+
+
+def _some(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

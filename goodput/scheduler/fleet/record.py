@@ -1,0 +1,203 @@
+"""Fold one run's ledger into what happened to its nodes, and how long each thing took. Pure."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from goodput.ledger import events
+from goodput.ledger.books import Books
+from goodput.ledger.summary import IncidentSummary
+from goodput.scheduler.fleet.blame import is_hardware
+
+DAY = 86400.0
+
+
+@dataclass
+class Interruption:
+    """An incident that ended an attempt."""
+
+    time: float
+    event: events.Incident
+    booked: IncidentSummary
+    """The report's account of it."""
+    seated: list[str]
+    """Those of its culprits that were at work."""
+    waited: bool = False
+    """The job had to wait for nodes, or be launched again."""
+    restarted: bool = False
+    recovered: bool = False
+    """A step was done before anything else went wrong, so the downtime is that of a whole recovery."""
+
+    @property
+    def needs_node(self) -> bool:
+        event = self.event
+        return event.action != "restart" and not event.planned and (is_hardware(event) or self.moved)
+
+    @property
+    def moved(self) -> bool:
+        return self.event.action in ("replace_node", "resize")
+
+
+class Sighting(NamedTuple):
+    """A node went out of service, or was seen in it."""
+
+    time: float
+    node: str
+    serving: bool
+
+
+@dataclass
+class RunRecord:
+    ended: float = 0.0
+    seconds: float = 0.0
+    """For which the job had its nodes."""
+    size: int = 0
+    """The most nodes in any attempt."""
+    exposure: Counter[str] = field(default_factory=Counter)
+    """Each node's seconds at work."""
+    spare_seconds: float = 0.0
+    covered_seconds: float = 0.0
+    """With at least one spare."""
+    names_spares: bool = False
+    """Early ledgers do not."""
+    interruptions: list[Interruption] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)
+    launches: list[float] = field(default_factory=list)
+    queues: list[float] = field(default_factory=list)
+    checkpoint_writes: list[float] = field(default_factory=list)
+    steps: int = 0
+    step_seconds: float = 0.0
+    snapshots: int = 0
+    stall_seconds: float = 0.0
+
+
+def fold(ledger: Iterable[events.Event]) -> RunRecord | None:
+    """None if the ledger has no launch."""
+    folder = _Folder()
+    for event in ledger:
+        folder.apply(event)
+    return folder.finish()
+
+
+class _Folder:
+    def __init__(self) -> None:
+        self._record, self._books = RunRecord(), Books()
+        self._now: float | None = None
+        self._skew = 0.0  # as in the books: added to a leader's clock that is behind the last one's
+        self._seats: dict[str, float] = {}  # since when
+        self._spares: set[str] = set()
+        self._states: dict[str, events.NodeState] = {}
+        self._launched_at: float | None = None  # until the launch's first step
+        self._open: Interruption | None = None
+        self._stepping = False
+
+    def apply(self, event: events.Event) -> None:
+        self._books.apply(event)
+        if isinstance(event, events.Launched):
+            self._launched(event)
+        if self._now is None:
+            return
+        record, time = self._record, event.time + self._skew
+        now = self._advance(self._now, time)
+        match event:
+            case events.Worked():
+                self._worked(event, time)
+            case events.Snapshotted():
+                record.snapshots += 1
+            case events.Checkpointed():
+                record.checkpoint_writes.append(event.seconds)
+            case events.NodeChanged():
+                self._node_changed(event, now)
+            case events.AttemptStarted():
+                self._seat(event.nodes, now)
+                self._stepping = False
+                if self._open:
+                    self._open.restarted = True
+            case events.Waiting():
+                self._seat([], now)
+                if self._open:
+                    self._open.waited = True
+            case events.Incident() if event.action != "none":
+                self._interrupted(event, time)
+            case events.Ended():
+                self._seat([], now)
+
+    def finish(self) -> RunRecord | None:
+        if self._now is None:
+            return None
+        self._seat([], self._now)
+        self._record.ended = self._now
+        return self._record
+
+    def _advance(self, now: float, time: float) -> float:
+        if time <= now:  # events are stamped with when they happened, and some are written late
+            return now
+        if self._seats:
+            self._record.seconds += time - now
+            if self._spares:
+                self._record.spare_seconds += (time - now) * len(self._spares)
+                self._record.covered_seconds += time - now
+        self._now = time
+        return time
+
+    def _launched(self, event: events.Launched) -> None:
+        last = event.time if self._now is None else self._now
+        self._now, self._skew = last, max(0.0, last - event.time)
+        self._spares, self._states = set(), {}  # each leader names its own
+        if event.takeover:
+            return
+        self._seat([], last)
+        self._launched_at = event.time + self._skew
+        if self._open and not self._open.waited and self._open.event.action == "requeue":
+            self._record.queues.append(self._launched_at - last)
+        if self._open:
+            self._open.waited = True
+
+    def _seat(self, nodes: list[str], now: float) -> None:
+        record = self._record
+        for node, since in self._seats.items():
+            record.exposure[node] += now - since
+        record.sightings += [Sighting(now, node, True) for node in nodes if node not in self._seats]
+        record.size = max(record.size, len(nodes))
+        self._seats = dict.fromkeys(nodes, now)
+        self._spares.difference_update(nodes)
+
+    def _node_changed(self, event: events.NodeChanged, now: float) -> None:
+        record, before = self._record, self._states.get(event.node)
+        record.names_spares, self._states[event.node] = True, event.state
+        if event.state != "spare":
+            self._spares.discard(event.node)
+            return
+        self._spares.add(event.node)
+        if before == "active" and self._open and event.node in self._open.seated:
+            # It only gave up its seat, and so was never out of service.
+            record.sightings = [s for s in record.sightings if s != (self._open.time, event.node, False)]
+        record.sightings.append(Sighting(now, event.node, True))
+
+    def _interrupted(self, event: events.Incident, time: float) -> None:
+        seated = [node for node in event.nodes if node in self._seats]
+        self._open = Interruption(time - event.undetected, event, self._books.incidents[-1], seated)
+        self._record.interruptions.append(self._open)
+        if not event.planned and self._books.attempts > self._books.first_attempt:
+            self._launched_at = None  # this launch's time to a first step would include a recovery
+        if self._open.needs_node and is_hardware(event):
+            for node in seated:
+                self._record.sightings.append(Sighting(self._open.time, node, False))
+                if len(self._seats) > 1:  # the last seat stands for the job, which goes on recovering
+                    self._record.exposure[node] += max(time - self._seats.pop(node), 0.0)
+
+    def _worked(self, event: events.Worked, time: float) -> None:
+        record = self._record
+        record.stall_seconds += event.checkpoint
+        if event.steps <= 0:
+            return
+        if self._stepping:  # an attempt's first steps are warm-up
+            record.steps += event.steps
+            record.step_seconds += event.seconds - event.checkpoint
+        self._stepping = True
+        if self._launched_at is not None:
+            record.launches.append(max(time - event.seconds + event.seconds / event.steps - self._launched_at, 0.0))
+            self._launched_at = None
+        if self._open and self._open.restarted:
+            self._open.recovered, self._open = True, None

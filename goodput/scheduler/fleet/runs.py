@@ -1,0 +1,80 @@
+"""Find the runs under some paths, and read each once."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from goodput.errors import UsageError
+from goodput.ledger.files import read_events
+from goodput.rundir import RunDir
+from goodput.scheduler.fleet.record import RunRecord, fold
+
+_DEPTH = 3  # runs/USER/PROJECT/RUN; a mistyped path must not start a walk of the whole file system
+
+
+class Unreadable(msgspec.Struct):
+    path: str
+    reason: str
+
+
+class Runs(NamedTuple):
+    records: list[RunRecord]
+    unreadable: list[Unreadable]
+
+
+def read_runs(paths: Iterable[Path], warn: Callable[[str], None]) -> Runs:
+    """Each path is a run directory or a folder of them. It is an error only if no run at all can be read."""
+    records: dict[str, RunRecord] = {}
+    unreadable: list[Unreadable] = []
+    for place, found in _find_all(paths).items():
+        result = _read(found, warn) if isinstance(found, RunDir) else found
+        if isinstance(result, Unreadable):
+            unreadable.append(result)
+            continue
+        key = RunDir(Path(place)).run_id() or place
+        if key not in records or result.ended > records[key].ended:  # of a run and its backup, the newer
+            records[key] = result
+    if not records:
+        others = f", and so for {len(unreadable) - 1:,} more" if len(unreadable) > 1 else ""
+        raise UsageError(f"no run could be read: {unreadable[0].path}: {unreadable[0].reason}{others}")
+    for each in unreadable:
+        warn(f"left out {each.path}: {each.reason}")
+    return Runs(list(records.values()), unreadable)
+
+
+def _find_all(paths: Iterable[Path]) -> dict[str, RunDir | Unreadable]:
+    """By real path."""
+    found: dict[str, RunDir | Unreadable] = {}
+    for path in paths:
+        nothing = Unreadable(str(path), f"it has no ledger, and no run directory within {_DEPTH} levels")
+        for each in list(_find(path, _DEPTH)) or [nothing]:
+            found.setdefault(os.path.realpath(each.path), each)
+    return found
+
+
+def _find(path: Path, depth: int) -> Iterator[RunDir | Unreadable]:
+    try:
+        run = RunDir(path)
+        if run.ledger.is_dir() or run.run_id():
+            yield run
+        elif depth:
+            for child in sorted(path.iterdir()):
+                if os.path.isdir(child):  # noqa: PTH112 - Path.is_dir raises for a link that we may not follow
+                    yield from _find(child, depth - 1)
+    except OSError as error:
+        yield Unreadable(str(path), str(error.strerror))
+
+
+def _read(run: RunDir, warn: Callable[[str], None]) -> RunRecord | Unreadable:
+    try:
+        next(run.ledger.iterdir(), None)  # a glob would take a folder that we may not list for an empty one
+        return fold(read_events(run.ledger, warn)) or Unreadable(str(run.path), "its ledger records no launch")
+    except OSError as error:
+        return Unreadable(str(run.path), f"cannot read {error.filename or run.ledger} ({error.strerror})")
+    except UsageError as error:
+        return Unreadable(str(run.path), str(error))
+    except (ArithmeticError, LookupError):
+        return Unreadable(str(run.path), "its ledger holds impossible numbers")
