@@ -14,7 +14,9 @@ from goodput.policy import LONG_ATTEMPT
 _HARDWARE_KINDS = frozenset({"node_lost", "gpu_fault", "corruption"})
 _HARDWARE_CAUSES = frozenset({"link_error", "unkillable_process"})
 # The node's doing, or the code's.
-_DOUBTFUL_CAUSES = frozenset({"killed", "segfault", "illegal_instruction", "cuda_error", "watchdog_stuck"})
+_DOUBTFUL_CAUSES = frozenset(
+    {"killed", "segfault", "illegal_instruction", "cuda_error", "watchdog_stuck", "device_stuck", "stopped_process"}
+)
 
 
 class Charge(NamedTuple):

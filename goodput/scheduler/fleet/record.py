@@ -1,6 +1,6 @@
 """Fold one run's ledger into what happened to its nodes, and how long each thing took. Pure."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class RunRecord:
     """For which the job had its nodes."""
     size: int = 0
     """The most nodes in any attempt."""
-    exposure: Counter[str] = field(default_factory=Counter)
+    exposure: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Each node's seconds at work."""
     spare_seconds: float = 0.0
     covered_seconds: float = 0.0

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -95,10 +95,11 @@ def score(runs: Runs) -> Scorecard:
     records = runs.records
     interruptions = [each for record in records for each in record.interruptions]
     failures = [each for each in interruptions if not each.event.planned]
-    exposure: Counter[str] = Counter()
+    exposure: defaultdict[str, float] = defaultdict(float)
     for record in records:
-        exposure.update(record.exposure)
-    seconds, node_days = sum(record.seconds for record in records), exposure.total() / DAY
+        for node, worked in record.exposure.items():
+            exposure[node] += worked
+    seconds, node_days = sum(record.seconds for record in records), sum(exposure.values()) / DAY
     repairs, not_back = repair_times(records)
     faulty = _faulty_nodes(records, exposure)
     return Scorecard(
@@ -184,7 +185,7 @@ def _spare_cover(records: Sequence[RunRecord], failures: Iterable[Interruption])
     )
 
 
-def _faulty_nodes(records: Iterable[RunRecord], exposure: Counter[str]) -> dict[str, Node]:
+def _faulty_nodes(records: Iterable[RunRecord], exposure: Mapping[str, float]) -> dict[str, Node]:
     causes: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for record in records:
         for (node, cause), count in blame.charges((each.event, each.seated) for each in record.interruptions).items():

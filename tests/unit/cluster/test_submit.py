@@ -38,3 +38,50 @@ def test_each_flag_reaches_whoever_reads_it_and_text_stays_text(capsys):
 def test_bad_input_is_named_before_anything_is_queued(capsys, words, code, cause):
     assert main(["submit", *shlex.split(words)]) == code
     assert cause in capsys.readouterr().err
+
+
+def excluded(capsys, *words):
+    assert main(["submit", "--dry-run", *words, "train.py"]) == 0
+    return [line for line in capsys.readouterr().out.splitlines() if "exclude" in line]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"n1\nn2\nn3\n",
+        b"\xef\xbb\xbf# bad\r\n\r\n n1 \t# ECC, twice\r\nn2\r\nn3",
+        b"n1, n2,\nn3\nn1\n",
+    ],
+)
+def test_an_exclude_file_as_people_save_it(capsys, content):
+    Path("bad.txt").write_bytes(content)
+    assert excluded(capsys, "--exclude-file", "bad.txt") == ["#SBATCH --exclude=n1,n2,n3"]
+
+
+def test_exclude_files_join_the_flag_and_ranges_stay_whole(capsys):
+    Path("a").write_text("gpu[01-04,07],n1\n")
+    Path("b").write_text("n2\n")
+    assert excluded(capsys, "--exclude_file=a", "--exclude", "n1,cpu[1,07]", "--exclude-file", "b") == [
+        '#SBATCH --exclude="n1,cpu[1,07],gpu[01-04,07],n2"'
+    ]
+
+
+def test_an_empty_exclude_file_excludes_nothing(capsys):
+    Path("bad.txt").write_text("# none\n")
+    assert excluded(capsys, "--exclude-file", "bad.txt") == []
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "cause"),
+    [
+        (b"n1\nthe bad ones\n", "", "bad.txt:2: 'the bad ones' is not a node's name"),
+        (b"gpu[1-\n", "", "is not a node's name"),
+        ("n1\n".encode("utf-16"), "", "not UTF-8"),
+        (b"n1\n", "--exclude-file absent", "cannot read absent"),
+        (b"n1\n", "--exclude ./other", "is a file"),
+    ],
+)
+def test_a_bad_exclude_file_is_named(capsys, content, words, cause):
+    Path("bad.txt").write_bytes(content)
+    assert main(["submit", "--exclude-file", "bad.txt", *words.split(), "train.py"]) == 2
+    assert cause in capsys.readouterr().err
