@@ -18,7 +18,7 @@ from goodput.units import format_duration
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     given = inputs.parse({name: text for name in inputs.SPECS if (text := getattr(args, name)) is not None})
-    trace = read_trace(args.trace) if args.trace else None
+    trace = read_trace(args.trace, say) if args.trace else None
     records = read_runs(args.runs, say).records if args.runs else []
     if records and (worked := inputs.node_days(records)) < inputs.LEAST_NODE_DAYS:
         say(f"the runs cover {worked:.2g} node-days, too little for rates and repair times; only their costs are used")

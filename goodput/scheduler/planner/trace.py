@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Trace(NamedTuple):
     seconds: float
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: Path, warn: Callable[[str], None]) -> Trace:
     rows = _rows(path)
     by_node: defaultdict[str, list[_Row]] = defaultdict(list)
     for number, row in enumerate(rows, 1):
@@ -64,7 +64,13 @@ def read_trace(path: Path) -> Trace:
         by_node[str(row.node_id).strip()].append(row)
     if not (seconds := max((row.event_time for row in rows), default=0.0) * DAY):
         raise UsageError(f"{path} has no event after day 0, so there is nothing to replay")
-    outages = [each for node, name in enumerate(sorted(by_node)) for each in _outages(path, node, by_node[name])]
+    names = sorted(by_node)
+    outages = [each for node, name in enumerate(names) for each in _outages(path, node, by_node[name])]
+    # A mistyped node_id looks the same as a trace that was cut from a longer one.
+    if early := [name for name in names if min(by_node[name], key=_order).event_type == "fault_end"]:
+        warn(f"{path}: {_some(early)} repaired before any fault, and so taken to be out from day 0")
+    if late := [names[each.node] for each in outages if each.end == math.inf]:
+        warn(f"{path}: {_some(late)} never repaired, and so taken to be out until the end")
     return Trace(sorted(outages), sum(row.event_type == "fault_start" for row in rows), len(by_node), seconds)
 
 
@@ -84,9 +90,16 @@ def _rows(path: Path) -> list[_Row]:
         ) from error
 
 
+def _some(names: list[str]) -> str:
+    return f"{names[0]} is" if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more are"
+
+
+def _order(row: _Row) -> tuple[float, bool]:
+    return row.event_time, row.event_type == "fault_end"
+
+
 def _outages(path: Path, node: int, rows: list[_Row]) -> Iterator[Outage]:
-    """A trace that was cut from a longer one may open with a repair, and end before one."""
-    rows.sort(key=lambda row: (row.event_time, row.event_type == "fault_end"))
+    rows = sorted(rows, key=_order)
     start, gpu, unmended = 0.0, False, int(rows[0].event_type == "fault_end")
     for row in rows:
         if row.event_type == "fault_start":

@@ -44,14 +44,19 @@ def test_a_replay_meets_the_traces_faults_and_no_others(saved, capsys):
     ],
 )
 def test_a_trace_as_people_save_it_reads_the_same(saved, content):
-    assert read_trace(saved(content)).outages == [Outage(DAY, 2.5 * DAY, 0, True), Outage(6 * DAY, 10 * DAY, 1, False)]
+    assert read_trace(saved(content), pytest.fail).outages == [
+        Outage(DAY, 2.5 * DAY, 0, True),
+        Outage(6 * DAY, 10 * DAY, 1, False),
+    ]
 
 
 def test_overlapping_instant_and_cut_off_faults(saved):
     rows = [row("a", day, edge) for day, edge in ((1, "start"), (2, "start"), (3, "end"), (4, "end"), (9, "start"))]
     rows += [row("b", day, edge) for day, edge in ((2, "end"), (5, "end"), (5, "start"))]
-    found = [(each.node, each.start / DAY, each.end / DAY) for each in read_trace(saved(rows)).outages]
+    said = []
+    found = [(each.node, each.start / DAY, each.end / DAY) for each in read_trace(saved(rows), said.append).outages]
     assert found == [(1, 0, 2), (0, 1, 4), (1, 5, 5), (0, 9, math.inf)]
+    assert "b is repaired before any fault" in said[0] and "a is never repaired" in said[1]
 
 
 @pytest.mark.parametrize(
