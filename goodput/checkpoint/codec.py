@@ -152,7 +152,7 @@ class Decoder:
             case "pickle":
                 raise StateError(
                     "the stored state holds a pickle, which can run code; "
-                    "if you trust it, pass allow_pickle=True to attach"
+                    "if you trust it, pass allow_pickle=True to attach, or --allow-pickle to export"
                 )
         raise StateError(f"the stored state holds a value of the unknown kind {tag!r}")
 

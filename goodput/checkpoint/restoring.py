@@ -1,6 +1,7 @@
 """One restore in progress: the contract's rules for per-rank state, and everything that did not fit."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,15 @@ OnResize = Callable[[str, list[Any]], Any]
 _PROBLEMS_SHOWN = 12
 
 
+@contextlib.contextmanager
+def malformed_as_damage() -> Iterator[None]:
+    """For code that takes stored JSON apart: checksums show that a file is unchanged, not that it is sensible."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        raise DamagedError(f"a stored value is malformed ({error!r:.200})") from error
+
+
 class Restoring:
     def __init__(self, stored: Stored, on_resize: OnResize | None = None, *, allow_pickle: bool = False) -> None:
         self.stored = stored
@@ -32,10 +42,8 @@ class Restoring:
         return bool(self.mismatches or self._unmapped)
 
     def decode(self, encoded: Any, like: Any = None) -> Any:
-        try:
+        with malformed_as_damage():
             return self._decoder.decode(encoded, like)
-        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise DamagedError(f"a stored value is malformed ({error!r:.200})") from error
 
     def value(self, key: str, like: Any = None, *, any_copy: bool = False) -> Any:
         """The value at `key` for this rank. `any_copy` accepts the lowest rank's even if others differ."""

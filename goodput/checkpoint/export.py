@@ -1,0 +1,218 @@
+"""Write a checkpoint in other tools' formats, in about the memory of its largest tensor."""
+
+import io
+import json
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from goodput.checkpoint.contents import Contents
+from goodput.checkpoint.integrity import verify_checkpoint
+from goodput.checkpoint.manifest import DTYPES, Chunk, read_manifest
+from goodput.checkpoint.restoring import malformed_as_damage
+from goodput.checkpoint.shelves import TORCH_DTYPES, Files, Located
+from goodput.checkpoint.survey import Progress
+from goodput.checkpoint.tensorfile import lay_out
+from goodput.errors import DamagedError, GoodputError, UsageError
+
+_ALIGNMENT = 64
+
+
+class Request(NamedTuple):
+    to: str
+    """dcp, hf or torch."""
+    output: Path
+    rank: int | None = None
+    modules: Sequence[str] = ()
+    max_shard_size: int = 5 << 30
+    allow_pickle: bool = False
+
+
+class Exported(msgspec.Struct):
+    source: str
+    step: int
+    to: str
+    output: str
+    size: int
+    differing: list[str]
+    """Attached names whose state differed between ranks, and is the lowest rank's in the export."""
+
+
+def export(folder: Path, request: Request, progress: Progress) -> Exported:
+    """Verify `folder`, then write it. The output appears whole or not at all, and replaces nothing."""
+    output = request.output
+    if os.path.lexists(output):
+        raise UsageError(f"{output} exists; remove it, or choose another --output")
+    try:
+        with progress(f"verifying {folder.name}", read_manifest(folder).size) as advance:
+            step = verify_checkpoint(folder, on_bytes=advance).step
+    except DamagedError as error:
+        raise DamagedError(f"{folder} is damaged ({error}); nothing was exported") from error
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=output.parent) as scratch:
+            draft = Path(scratch, "draft")
+            with malformed_as_damage():
+                contents = Contents(Files.of_checkpoint(folder), request.rank)
+            _WRITERS[request.to](contents, draft, request, progress)
+            size = sum(path.stat().st_size for path in (draft, *draft.glob("*")) if path.is_file())
+            draft.rename(output)
+    except OSError as error:
+        raise GoodputError(f"cannot write {output} ({error.strerror})") from error
+    return Exported(str(folder), step, request.to, str(output), size, sorted(contents.differing))
+
+
+def _write_hf(contents: Contents, draft: Path, request: Request, progress: Progress) -> None:
+    with malformed_as_damage():
+        names = _chosen_modules(contents, request.modules)
+        weights: dict[str, Located] = {}
+        for name in names:
+            part = contents.weights(name)
+            if twice := part.keys() & weights.keys():
+                raise UsageError(f"{name} and an earlier --module both have {min(twice)}, so they are not one model")
+            weights |= part
+        config = _config(contents.stored.value(names[0]), weights)
+    draft.mkdir()
+    if config:
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    chunks = {key: _whole(located) for key, located in weights.items()}
+    shards, total = _split(chunks, request.max_shard_size), sum(chunk.nbytes for chunk in chunks.values())
+    files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    if len(shards) == 1:
+        files = {"model.safetensors": shards[0]}
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": {k: n for n, shard in files.items() for k in shard}}
+        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    with progress("writing", total) as advance:
+        for name, shard in files.items():
+            header, starts, _ = lay_out(shard)
+            with (draft / name).open("wb") as file:
+                file.write(header)
+                for key in starts:
+                    if buffer := bytearray(shard[key].nbytes):
+                        contents.stored.read(weights[key], _tensor_in(buffer, shard[key]))
+                        advance(file.write(buffer))
+
+
+def _chosen_modules(contents: Contents, asked: Sequence[str]) -> Sequence[str]:
+    modules = [name for name, kind in contents.kinds.items() if kind == "module"]
+    chosen = asked or (modules if len(modules) == 1 else ["model"])
+    if not modules:
+        raise UsageError("the checkpoint holds no module; export it with --to torch or --to dcp")
+    if not set(chosen) <= set(modules):
+        raise UsageError(f"the checkpoint's modules are {', '.join(modules)}; choose with --module")
+    return list(dict.fromkeys(chosen))
+
+
+def _config(about: dict[str, Any], weights: dict[str, Located]) -> dict[str, Any] | None:
+    """What `save_pretrained` would have written, if the module had a transformers config."""
+    if "config" not in about:
+        return None
+    config: dict[str, Any] = json.loads(about["config"]) | {"architectures": [about["class"]]}
+    if largest := max(map(_whole, weights.values()), key=lambda chunk: chunk.nbytes, default=None):
+        dtype = TORCH_DTYPES[largest.dtype]
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            config["dtype"] = DTYPES[largest.dtype][0]
+    return config
+
+
+def _split(chunks: dict[str, Chunk], limit: int) -> list[dict[str, Chunk]]:
+    shards: list[dict[str, Chunk]] = [{}]
+    size = 0
+    for key, chunk in chunks.items():
+        if shards[-1] and size + chunk.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][key] = chunk
+        size += chunk.nbytes
+    return shards
+
+
+def _write_torch(contents: Contents, draft: Path, request: Request, progress: Progress) -> None:
+    state, size = _gather(contents, draft.parent, request, progress)
+    with progress("writing", size) as advance, _CountingFile(draft, advance) as file:
+        torch.save(state, file)
+
+
+def _write_dcp(contents: Contents, draft: Path, request: Request, progress: Progress) -> None:
+    import torch.distributed.checkpoint as dcp  # takes a second
+
+    state, size = _gather(contents, draft.parent, request, progress)
+    with progress("writing", size) as advance, warnings.catch_warnings(action="ignore"):  # "single process"
+
+        class Planner(dcp.DefaultSavePlanner):
+            def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
+                advance(write_item.tensor_storage_size() or 0)
+                return super().resolve_data(write_item)
+
+        try:
+            dcp.save(state, checkpoint_id=draft, planner=Planner(), no_dist=True)
+        except dcp.CheckpointException as error:
+            raise error.failures[0][0] from None
+
+
+def _gather(contents: Contents, scratch: Path, request: Request, progress: Progress) -> tuple[dict[str, Any], int]:
+    """The whole state and its size. Its tensors lie in a file, since both writers want them all at once."""
+    stored = contents.stored
+    size = sum(_whole(stored.find(key) or []).nbytes + _ALIGNMENT for key in stored.tensor_keys()) + _ALIGNMENT
+    if size > shutil.disk_usage(scratch).free:  # before a file system that emulates fallocate sets about it
+        raise OSError(28, os.strerror(28))
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+        free = memoryview(mmap.mmap(file.fileno(), size))
+    with progress("gathering", size) as advance, malformed_as_damage():
+
+        def load(located: Located) -> Tensor:
+            nonlocal free
+            chunk = _whole(located)
+            if not chunk.nbytes:
+                return stored.load(located)
+            tensor = _tensor_in(free[: chunk.nbytes], chunk)
+            free = free[math.ceil(chunk.nbytes / _ALIGNMENT) * _ALIGNMENT :]
+            stored.read(located, tensor)
+            advance(chunk.nbytes)
+            return tensor
+
+        return contents.state_dict(load, allow_pickle=request.allow_pickle), size
+
+
+def _whole(located: Located) -> Chunk:
+    dtype, shape = located[0][1].dtype, located[0][1].shape
+    return Chunk(dtype, shape, (0,) * len(shape), shape, 0)
+
+
+def _tensor_in(buffer: bytearray | memoryview, chunk: Chunk) -> Tensor:
+    return torch.frombuffer(buffer, dtype=TORCH_DTYPES[chunk.dtype]).view(chunk.shape)
+
+
+class _CountingFile(io.BufferedWriter):
+    def __init__(self, path: Path, advance: Callable[[int], object]) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._advance = advance
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            self._advance(count := super().write(data))
+        except OSError as error:
+            self._error = error
+            raise
+        return count
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if self._error:  # torch.save replaces it with a complaint about file positions
+            raise self._error
+
+
+_WRITERS = {"dcp": _write_dcp, "hf": _write_hf, "torch": _write_torch}

@@ -1,0 +1,104 @@
+"""`goodput checkpoint`."""
+
+import argparse
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from goodput.checkpoint.survey import Summary, examine, find_checkpoints, summarise
+from goodput.cli.output import add_format_flag, as_json
+from goodput.console import printable, say
+from goodput.errors import EXIT_FAILED, UsageError
+from goodput.units import format_size, parse_size
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    folders = find_checkpoints(args.path)
+    if not folders and args.action != "list":
+        raise UsageError(f"{args.path} holds no checkpoint; give a step-<N> folder, a folder of those, or a run's")
+    if args.action == "export":
+        return _export(folders[-1], args)
+    summaries = [summarise(folder) if args.action == "list" else examine(folder, _bar) for folder in folders]
+    if args.format == "json":
+        print(as_json({"checkpoints": summaries}))
+    else:
+        print(printable(_table(summaries) if summaries else f"No checkpoints in {args.path}"))
+    return EXIT_FAILED if args.action == "verify" and not all(summary.intact for summary in summaries) else 0
+
+
+def _export(folder: Path, args: argparse.Namespace) -> int:
+    if args.module and args.to != "hf":
+        raise UsageError(f"--module goes with --to hf; --to {args.to} writes all the state")
+    from goodput.checkpoint.export import Request, export  # imports torch
+
+    request = Request(args.to, args.output, args.rank, args.module, args.max_shard_size, args.allow_pickle)
+    done = export(folder, request, _bar)
+    if done.differing:
+        say(f"{', '.join(done.differing)} differed between ranks; exported the lowest rank's (--rank picks another)")
+    text = f"Wrote step {done.step:,} to {done.output} ({format_size(done.size)})"
+    print(as_json(done) if args.format == "json" else printable(text))
+    return 0
+
+
+def _table(summaries: list[Summary]) -> str:
+    rows = [["Step", "Ranks", "Size", "Written", ""]]
+    for each in summaries:
+        notes = [f"damaged: {each.problem}" if each.problem else "intact" if each.intact else ""]
+        rows.append(
+            [
+                "-" if each.step is None else str(each.step),
+                "-" if each.world_size is None else str(each.world_size),
+                "-" if each.size is None else format_size(each.size),
+                "-" if each.time is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.time)),
+                ", ".join(filter(None, [*notes, "milestone" if each.milestone else ""])),
+            ]
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    return "\n".join("  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in rows)
+
+
+@contextlib.contextmanager
+def _bar(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    # disable=None: drawn only on a terminal
+    with tqdm(
+        desc=printable(label), total=total, unit="B", unit_scale=True, unit_divisor=1024, leave=False, disable=None
+    ) as bar:
+        yield bar.update
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="goodput checkpoint", description="List, verify or export checkpoints.")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    for name, summary in {
+        "list": "show each checkpoint's step, ranks, size and time",
+        "verify": "read every byte and compare it with its checksum; exit 1 if any checkpoint is damaged",
+        "export": "write the newest checkpoint under PATH in another format",
+    }.items():
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_argument("path", metavar="PATH", type=Path, help="a step-<N> folder, a folder of those, or a run's")
+        add_format_flag(action)
+    add = actions.choices["export"].add_argument
+    add(
+        "--to",
+        required=True,
+        choices=["dcp", "hf", "torch"],
+        type=str.lower,
+        help="a torch.distributed.checkpoint folder, a Hugging Face model folder, or one torch.save file",
+    )
+    add("-o", "--output", required=True, type=Path, help="the folder or file to make")
+    add("--rank", type=int, metavar="R", help="take per-rank state from this rank (default: the lowest that has it)")
+    add("--module", action="append", default=[], metavar="NAME", help="for hf: the attached module; repeat for stages")
+    add("--max-shard-size", type=_size, default="5G", metavar="SIZE", help="for hf: of each file (default: 5G)")
+    add("--allow-pickle", action="store_true", help="load stored pickles, which can run code")
+    return parser
