@@ -1,5 +1,6 @@
 """Every use of a private name of torch or torchdata. When a release moves one, this is the file to mend."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 if TYPE_CHECKING:
     from torch.distributed.launcher.api import LaunchConfig
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 
 # The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
@@ -45,10 +46,22 @@ def local_shard(tensor: "DTensor") -> Tensor:
     return tensor._local_tensor
 
 
-def shard_offsets(tensor: "DTensor") -> tuple[int, ...]:
+def shard_offsets(shape: torch.Size, mesh: "DeviceMesh", placements: "Sequence[Placement]") -> tuple[int, ...]:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def shards_are_boxes(mesh: "DeviceMesh", placements: "Sequence[Placement]") -> bool:
+    """False if a rank's rows are interleaved with others'. FSDP over TP is strided too, but its strides cancel."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    for index, placement in enumerate(placements):
+        if isinstance(placement, _StridedShard):
+            later = [(at, p) for at, p in enumerate(placements) if at > index and isinstance(p, Shard | _StridedShard)]
+            if placement.split_factor != math.prod(mesh.size(at) for at, p in later if p.dim == placement.dim):
+                return False
+    return True
 
 
 def synchronised_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:

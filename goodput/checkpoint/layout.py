@@ -9,7 +9,7 @@ from torch import Tensor
 
 from goodput.checkpoint.manifest import DTYPES, Chunk
 from goodput.checkpoint.shelves import TORCH_DTYPES
-from goodput.checkpoint.spread import Ranks, World, local, offsets_of, share_rows
+from goodput.checkpoint.spread import Ranks, World, local, offsets_of, shape_of, share_rows
 from goodput.checkpoint.state import Capture
 from goodput.checkpoint.tensorfile import lay_out
 from goodput.errors import StateError
@@ -47,7 +47,7 @@ class Layout:
             offsets = offsets_of(tensor)
             if len(offsets) != tensor.ndim:  # this rank is outside the tensor's mesh
                 offsets = sizes = (0,) * tensor.ndim
-            chunk = Chunk(code, tuple(tensor.shape), offsets, sizes, 0, "", is_local)
+            chunk = Chunk(code, tuple(shape_of(tensor)), offsets, sizes, 0, "", is_local)
             piece = Piece(index, None, chunk, entry.changes_only_in_step(key, tensor))
             if spread is None:
                 own[key] = piece

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from goodput.checkpoint.codec import Decoder
 from goodput.checkpoint.shelves import TORCH_DTYPES, Located
-from goodput.checkpoint.spread import is_dtensor
-from goodput.checkpoint.stored import Stored
+from goodput.checkpoint.spread import is_dtensor, local, offsets_of, shape_of
+from goodput.checkpoint.stored import Stored, box
 from goodput.errors import DamagedError, StateError
 
 OnResize = Callable[[str, list[Any]], Any]
@@ -60,11 +60,23 @@ class Restoring:
             if self._on_resize:
                 ranks = map(self.stored.as_rank, range(self.stored.shelf.world_size))
                 copies = [r.load(r.find(key) or []) if key in r.tensor_keys() else None for r in ranks]
-                into.copy_(self._on_resize(key, copies))
+                self.assign(key, into, self._on_resize(key, copies))
             else:
                 self._unmapped.append(key)
-        elif not self.stored.read(located, into):
+        elif not (self.stored.read(located, into) or self.stored.read_global_twin(key, into)):
             self.mismatches.append(f"{key}: stored per rank under another sharding")
+
+    def assign(self, key: str, into: Tensor, value: Any) -> None:
+        """Fill `into` with what `on_resize` returned. For a DTensor that may be the whole, or this rank's shard."""
+        if not isinstance(value, Tensor) or value.shape not in (into.shape, local(into).shape):
+            given = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            self.mismatches.append(f"{key}: on_resize returned {given}, attached with shape {list(into.shape)}")
+        elif is_dtensor(value) or not is_dtensor(into):
+            into.copy_(value)
+        elif value.shape == local(into).shape:
+            local(into).copy_(value)
+        else:
+            local(into).copy_(box(value, offsets_of(into), tuple(local(into).shape)))
 
     def raise_problems(self, source: str) -> None:
         if self.mismatches:
@@ -96,13 +108,13 @@ class Restoring:
 
 def fits(located: Located, tensor: Tensor) -> bool:
     chunk = located[0][1]
-    return chunk.shape == tensor.shape and TORCH_DTYPES[chunk.dtype] == tensor.dtype
+    return chunk.shape == shape_of(tensor) and TORCH_DTYPES[chunk.dtype] == tensor.dtype
 
 
 def mismatch(key: str, located: Located, tensor: Tensor) -> str:
     chunk = located[0][1]
-    if chunk.shape != tensor.shape:
-        return f"{key}: stored with shape {list(chunk.shape)}, attached with {list(tensor.shape)}"
+    if chunk.shape != shape_of(tensor):
+        return f"{key}: stored with shape {list(chunk.shape)}, attached with {list(shape_of(tensor))}"
     return f"{key}: stored as {TORCH_DTYPES[chunk.dtype]}, attached as {tensor.dtype}"
 
 

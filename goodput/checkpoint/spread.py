@@ -4,12 +4,12 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import msgspec
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from goodput import torch_private
 
@@ -56,8 +56,21 @@ def local(tensor: Tensor) -> Tensor:
     return torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
+def shape_of(tensor: Tensor) -> Size:
+    """The shape that it is stored with. A shard that no offset describes counts as a tensor of its own."""
+    if is_dtensor(tensor) and not _are_boxes(tensor.device_mesh, tensor.placements):
+        return local(tensor).shape
+    return tensor.shape
+
+
 def offsets_of(tensor: Tensor) -> tuple[int, ...]:
-    return torch_private.shard_offsets(tensor) if is_dtensor(tensor) else (0,) * tensor.ndim
+    if is_dtensor(tensor) and _are_boxes(tensor.device_mesh, tensor.placements):
+        return _offsets(tensor.shape, tensor.device_mesh, tensor.placements)
+    return (0,) * tensor.ndim
+
+
+_are_boxes = functools.lru_cache(maxsize=256)(torch_private.shards_are_boxes)
+_offsets = functools.lru_cache(maxsize=4096)(torch_private.shard_offsets)
 
 
 def spread_of(tensor: "DTensor") -> Spread | None:
@@ -67,7 +80,7 @@ def spread_of(tensor: "DTensor") -> Spread | None:
 @functools.lru_cache(maxsize=256)
 def _spread_on(mesh: "DeviceMesh", placements: "tuple[Placement, ...]") -> Spread | None:
     coordinate = mesh.get_coordinate()
-    if coordinate is None or any(placement.is_partial() for placement in placements):
+    if coordinate is None or any(placement.is_partial() for placement in placements) or not _are_boxes(mesh, placements):
         return None
     index = tuple(slice(None) if p.is_replicate() else c for p, c in zip(placements, coordinate, strict=True))
     return Spread(tuple(sorted(mesh.mesh[index].flatten().tolist())), tuple(sorted(mesh.mesh.flatten().tolist())))
@@ -95,6 +108,24 @@ def outranked(groups: Mapping[str, Ranks], world: World, exchange: str) -> set[s
         for key in msgspec.json.decode(claimed)
         if partial.get(key, 0) > rank
     }
+
+
+def unclaimed(keys: Set[str], held: Set[str], world: World, exchange: str) -> set[str]:
+    """Those of all ranks' `keys` that are in no rank's `held`. Every rank must call this."""
+    if world.size == 1 or not dist.is_initialized():
+        return set(keys - held)
+    store = dist.PrefixStore(exchange, torch_private.default_store())
+
+    def union(name: str, mine: Set[str]) -> set[str]:
+        store.append(name, msgspec.json.encode(sorted(mine)).decode() + "\n" if mine else "")
+        if store.add(f"{name}/ranks", 1) == world.size:
+            store.set(f"{name}/all", "")
+        store.wait([f"{name}/all"])
+        return {key for line in store.get(name).splitlines() for key in msgspec.json.decode(line)}
+
+    # In two rounds, so that a job that has not changed sends no keys at all.
+    offered = union("offered", keys - held)
+    return offered - union("claimed", offered & held) if offered else offered
 
 
 def share_rows(tensors: Sequence[tuple[Sequence[int], int]], index: int, count: int) -> list[range]:

@@ -16,7 +16,7 @@ from goodput.checkpoint.entries.generators import GeneratorEntry, ProcessGenerat
 from goodput.checkpoint.entries.modules import ModuleEntry
 from goodput.checkpoint.entries.objects import DictEntry, LoaderEntry, StatefulEntry, TensorEntry
 from goodput.checkpoint.entries.optimizers import OptimizerEntry, Owned
-from goodput.checkpoint.restoring import OnResize, Restoring
+from goodput.checkpoint.restoring import OnResize, Restoring, malformed_as_damage
 from goodput.checkpoint.shelves import Shelf
 from goodput.checkpoint.spread import World
 from goodput.checkpoint.stored import Stored
@@ -46,6 +46,7 @@ class State:
         self.world = world
         self.generators = ProcessGenerators(world)
         self._allow_pickle = allow_pickle
+        self._exchange = ""
         self.entries: list[Entry] = []
         # Optimizers come last, because they take their parameters' names from the others.
         marked = [(name, v if isinstance(v, Marked) else (v, None)) for name, v in attached.items()]
@@ -70,6 +71,7 @@ class State:
 
     def settle_shared_keys(self, capture: Capture, exchange: str) -> None:
         """Agree with the other ranks on who stores a key that several groups of ranks have."""
+        self._exchange = exchange
         if self.world.size > 1:
             spreads = {key: entry.spread(key, tensor) for entry, key, tensor in capture.items()}
             for entry in self.entries:
@@ -83,6 +85,7 @@ class State:
         restoring = Restoring(Stored(shelf, self.world), on_resize, allow_pickle=self._allow_pickle)
         absent = []
         with torch.no_grad():
+            self._match_modules(restoring)
             for entry in self.entries:
                 if restoring.stored.has_value(entry.name):
                     entry.restore(restoring)
@@ -94,6 +97,23 @@ class State:
         restoring.raise_problems(source)
         self.generators.restore(restoring)
         return absent
+
+    def _match_modules(self, restoring: Restoring) -> None:
+        """Report stored weights that no rank has attached. One that this rank lacks may be another stage's."""
+        stored, modules = restoring.stored, [entry for entry in self.entries if isinstance(entry, ModuleEntry)]
+        held = {key for entry in modules for key in entry.make_room(restoring)}
+        stored.expect(held)
+        attached = tuple(f"{entry.name}." for entry in modules)
+        values = map(stored.shelf.values, range(stored.shelf.world_size) if stored.resized else [self.world.rank])
+        with malformed_as_damage():
+            saved = {f"{name}." for each in values for name, kind in each.get(KINDS, {}).items() if kind == "module"}
+        prefixes = (*attached, *saved)
+        keys = {key for key in stored.keys_to_answer_for() if key.startswith(prefixes) and "._extra_state" not in key}
+        restoring.mismatches += [
+            f"{key}: stored with shape {list(located[0][1].shape)}, but not attached"
+            for key in sorted(spread.unclaimed(keys, held, self.world, f"{self._exchange}/unclaimed"))
+            if key.startswith(attached) and (located := stored.find(key))
+        ]
 
     def _entry(self, name: str, value: Any, scope: Any) -> Entry:
         common = name, self.world, scope

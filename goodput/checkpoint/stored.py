@@ -1,7 +1,7 @@
 """Read stored state as one rank of a job that may have another size and another sharding."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Stored:
         self.world = world
         self.resized = shelf.world_size != world.size
         self._ranks = range(shelf.world_size)
+        self._searched: Sequence[int] = self._ranks if self.resized else [world.rank]
         self._own = {} if self.resized else shelf.own(world.rank)
         self._own_file = manifest.own_file(world.rank)
         self._own_values = {} if self.resized else shelf.values(world.rank)
@@ -59,16 +60,26 @@ class Stored:
         )
 
     def value_keys(self) -> set[str]:
-        ranks = self._ranks if self.resized else [self.world.rank]
-        return {key for rank in ranks for key in self.shelf.values(rank)}
+        return {key for rank in self._searched for key in self.shelf.values(rank)}
 
     def tensor_keys(self) -> set[str]:
         """Every tensor that this rank might need."""
-        ranks = self._ranks if self.resized else [self.world.rank]
-        return {*self.shelf.shared, *(key for rank in ranks for key in self.shelf.own(rank))}
+        return {*self.shelf.shared, *(key for rank in self._searched for key in self.shelf.own(rank))}
+
+    def expect(self, keys: Set[str]) -> None:
+        """If some of these were another rank's, as when pipeline stages move, list the keys of every rank."""
+        if keys - self._own.keys() - self.shelf.shared.keys():
+            self._searched = self._ranks
+
+    def keys_to_answer_for(self) -> set[str]:
+        """This rank's part of the stored tensors. Between them, the ranks of a job answer for all."""
+        if self.resized or self.world.size == 1:
+            return self.tensor_keys() if self.world.rank == 0 else set()
+        name = manifest.shard_file(self.world.rank)
+        return {*self._own, *(key for key, located in self.shelf.shared.items() if located[0][0] == name)}
 
     def expected_keys(self) -> set[str]:
-        """The tensors that every rank had, or this one did. Lacking one, the live state does not match."""
+        """The tensors that every rank had, or this one did."""
         everywhere = {key for key, located in self.shelf.shared.items() if not located[0][1].local}
         if self.resized:
             return everywhere | set.intersection(*(set(self.shelf.own(rank)) for rank in self._ranks))
@@ -88,14 +99,14 @@ class Stored:
         distinct = {(c.dtype, c.offsets, c.sizes, c.checksum or name): (name, c) for name, c in self._copies(key)}
         located = self.find(key) or []
         for name, chunk in distinct.values():
-            if (chunk.dtype, chunk.shape) != (located[0][1].dtype, located[0][1].shape):
+            if not self._agrees(name, chunk, located):
                 return True
-            if (name, chunk) not in located:
-                copy = self.shelf.view(name, chunk)
-                reference = torch.empty_like(copy)
-                if not self._fill(located, reference, chunk.offsets) or not _same_bits(copy, reference):
-                    return True
         return False
+
+    def read_global_twin(self, key: str, into: Tensor) -> bool:
+        """For a shard that this rank stored as its own: read the global tensor instead, if the two agree."""
+        twin, own = self.shelf.shared.get(key), self._own.get(key)
+        return bool(twin and own and self._agrees(self._own_file, own, twin) and self.read(twin, into))
 
     def read(self, located: Located, into: Tensor) -> bool:
         """Copy in this rank's part of a tensor. False if the chunks do not cover it."""
@@ -117,12 +128,21 @@ class Stored:
         owned = ((rank, self.shelf.own(rank).get(key)) for rank in self._ranks)
         return [(manifest.own_file(rank), chunk) for rank, chunk in owned if chunk]
 
+    def _agrees(self, name: str, chunk: Chunk, located: Located) -> bool:
+        if (chunk.dtype, chunk.shape) != (located[0][1].dtype, located[0][1].shape):
+            return False
+        if (name, chunk) in located or not chunk.nbytes:
+            return True
+        copy = self.shelf.view(name, chunk)
+        reference = torch.empty_like(copy)
+        return self._fill(located, reference, chunk.offsets) and _same_bits(copy, reference)
+
     def _fill(self, located: Located, target: Tensor, offsets: tuple[int, ...]) -> bool:
         filled = 0
         for name, chunk, source_at, target_at, sizes in _overlaps(located, offsets, tuple(target.shape)):
-            box = _box(target, target_at, sizes)
-            box.copy_(_box(self.shelf.view(name, chunk), source_at, sizes))
-            filled += box.numel()
+            part = box(target, target_at, sizes)
+            part.copy_(box(self.shelf.view(name, chunk), source_at, sizes))
+            filled += part.numel()
         return filled == target.numel()
 
 
@@ -162,7 +182,7 @@ def _overlaps(located: Located, offsets: _Box, sizes: _Box) -> Iterable[tuple[st
     ]
 
 
-def _box(tensor: Tensor, offsets: _Box, sizes: _Box) -> Tensor:
+def box(tensor: Tensor, offsets: _Box, sizes: _Box) -> Tensor:
     for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
         if size != tensor.shape[dim]:
             tensor = tensor.narrow(dim, offset, size)

@@ -37,6 +37,7 @@ class ModuleEntry(Entry):
         self.module = module
         self._has_wrappers = any(map(_wrapped, module.modules()))
         self._keys: dict[str, str] = {}
+        self._targets: dict[str, Any] = {}
 
         tensors = {key: value for key, value in self._state().items() if isinstance(value, Tensor)}
         if any(nn.parameter.is_lazy(tensor) for tensor in tensors.values()):
@@ -74,18 +75,23 @@ class ModuleEntry(Entry):
     def changes_only_in_step(self, key: str, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter)
 
+    def make_room(self, restoring: Restoring) -> set[str]:
+        """Call before `restore`. Returns the keys that it will look for."""
+        about = restoring.stored.get(self.name)
+        self._targets = self._raw_state()
+        as_attached = isinstance(about, dict) and about.get("attached") == self._about["attached"]
+        if as_attached and self._regrow(restoring, self._targets):
+            self._targets = self._raw_state()
+        return set(self._unwrapped(self._targets))
+
     def restore(self, restoring: Restoring) -> None:
         stored, prefix = restoring.stored, f"{self.name}."
-        about = stored.value(self.name)
-        raw_state = self._raw_state()
-        as_attached = isinstance(about, dict) and about.get("attached") == self._about["attached"]
-        if as_attached and self._regrow(restoring, raw_state):
-            raw_state = self._raw_state()
-        live = set()
+        raw_state, self._targets = self._targets, {}
+        values = stored.value_keys()
         for raw, value in raw_state.items():
-            live.add(key := self._key(raw))
+            key = self._key(raw)
             if not isinstance(value, Tensor):
-                if key in stored.value_keys():
+                if key in values:
                     raw_state[raw] = restoring.value(key, any_copy=self.scope == "replicated")
             elif not (located := stored.find(key)):
                 restoring.mismatches.append(f"{key}: attached with shape {list(value.shape)}, but not stored")
@@ -94,11 +100,6 @@ class ModuleEntry(Entry):
             else:
                 any_copy = self.scope == "replicated" or not isinstance(value, nn.Parameter)
                 restoring.tensor(key, located, value, any_copy=any_copy)
-        restoring.mismatches += [
-            f"{key}: stored with shape {list((stored.find(key) or [])[0][1].shape)}, but not attached"
-            for key in sorted(stored.expected_keys() - live)
-            if key.startswith(prefix) and "._extra_state" not in key
-        ]
         if not restoring.failed and not all(map(torch_private.module_loads_plainly, self.module.modules())):
             state = self.module.state_dict()  # for its metadata
             state.update({raw.removeprefix(prefix): value for raw, value in raw_state.items()})

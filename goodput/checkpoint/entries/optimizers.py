@@ -13,7 +13,7 @@ from goodput.checkpoint.codec import Encoder
 from goodput.checkpoint.entries.base import Entry, Scope
 from goodput.checkpoint.restoring import Restoring, fits
 from goodput.checkpoint.shelves import TORCH_DTYPES, Located
-from goodput.checkpoint.spread import Spread, World, is_dtensor
+from goodput.checkpoint.spread import Spread, World, is_dtensor, local, shape_of
 
 
 class Owned(NamedTuple):
@@ -83,8 +83,8 @@ class OptimizerEntry(Entry):
             return super().spread(key, tensor)
         if self._zero:
             return Spread((self.world.rank,), spread.group)
-        if is_dtensor(parameter):  # a step counter is the same on every shard; anything larger may not be
-            return Spread(spread.group, spread.group) if tensor.numel() == 1 else None
+        if is_dtensor(parameter):  # a step counter is the same on every shard; anything else may not be
+            return Spread(spread.group, spread.group) if key.endswith(".step") else None
         return spread
 
     def future_spreads(self) -> dict[str, Spread | None]:
@@ -117,20 +117,25 @@ class OptimizerEntry(Entry):
         for key in sorted(stored.tensor_keys()):
             if key.startswith(prefix):
                 stem, _, field = key.rpartition(".")
-                if stored.resized or stem not in self.outranked or stored.is_own(key):
-                    fields[stem].append(field)
+                fields[stem].append(field)
         plain = stored.value_keys()
         states = {}
         for group in self._inner.param_groups:
             for parameter in group["params"]:
                 stem = prefix + self._names[id(parameter)]
+                owned = self._owned.get(id(parameter))
+                # Where another stage has a parameter of the same name, what it stored is not for this one.
+                apart = owned is not None and stored.is_own(owned.key) and not self.scope
                 state = restoring.value(stem, any_copy=any_copy) if stem in plain else {}
                 live = self._inner.state.get(parameter, {})
                 for field in fields.get(stem, ()):
                     key = f"{stem}.{field}"
+                    if apart and not stored.is_own(key):
+                        continue
                     located, target = stored.find(key) or [], live.get(field)
                     if not (isinstance(target, Tensor) and fits(located, target)):
-                        target = _allocate(located, field, parameter, group)
+                        unsharded = stored.is_own(key) and not apart and not self.scope
+                        target = _allocate(located, field, parameter, group, unsharded=unsharded)
                     restoring.tensor(key, located, target, any_copy=any_copy)
                     state[field] = target
                 if state:
@@ -194,14 +199,18 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
-def _allocate(located: Located, field: str, parameter: Tensor, group: dict[str, Any]) -> Tensor:
-    """Room for one piece of state, where the optimizer itself would have put it."""
+def _allocate(located: Located, field: str, parameter: Tensor, group: dict[str, Any], *, unsharded: bool) -> Tensor:
+    """Room for one piece of state, where the optimizer itself would have put it.
+
+    `unsharded` state was a plain tensor beside a DTensor parameter, as from an optimizer that works on local shards.
+    """
     shape, dtype = located[0][1].shape, TORCH_DTYPES[located[0][1].dtype]
     if field == "step":
         on_device = group.get("fused") or group.get("capturable")
         return torch.empty(shape, dtype=dtype, device=parameter.device if on_device else "cpu")
-    if shape == parameter.shape:
+    parameter = local(parameter) if unsharded else parameter
+    if shape == shape_of(parameter):
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    if is_dtensor(parameter) and shape:  # such as Adafactor's row and column statistics
+    if is_dtensor(parameter) and shape:  # such as statistics of rows or columns
         return parameter.new_zeros(shape, dtype=dtype)
     return torch.empty(shape, dtype=dtype, device=parameter.device)
