@@ -2,7 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,10 +15,12 @@ from torch.optim import Optimizer
 
 if TYPE_CHECKING:
     from torch.distributed.launcher.api import LaunchConfig
-    from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+    from torch.distributed.tensor import DeviceMesh, Placement
 
 # The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+# Activation checkpointing's hooks only rename keys, and FSDP2's only matter if a load replaces the parameters.
+_WRAPPER_HOOKS = ("torch.distributed.algorithms._checkpoint.", "torch.distributed.fsdp._fully_shard.")
 # The function in torch.distributed.checkpoint that takes a step with lr=0, only to make optimizer state.
 PRIMING_FUNCTION = "_init_optim_state"
 # What the metadata of a DCP folder may refer to, beyond the classes in its own `metadata` module.
@@ -41,9 +45,13 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def local_shard(tensor: "DTensor") -> Tensor:
-    """`to_local()`, without the autograd function that makes it cost microseconds."""
-    return tensor._local_tensor
+def local_shard(tensor: Tensor) -> Tensor:
+    """A DTensor's `to_local()`, without the autograd function that makes it cost microseconds. Others as they are."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_shards(tensors: Collection[Tensor]) -> list[Tensor]:
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def shard_offsets(shape: torch.Size, mesh: "DeviceMesh", placements: "Sequence[Placement]") -> tuple[int, ...]:
@@ -72,19 +80,48 @@ def synchronised_parameters(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
 
 
+module_tables: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_parameters", "_buffers", "_modules")
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def wrapped_attribute(module: nn.Module) -> str | None:
+    return next((name for name in WRAPPER_ATTRIBUTES if name in module._modules), None)
+
+
+def state_dict_pre_hooks(module: nn.Module) -> Iterable[Callable[..., object]]:
+    return module._state_dict_pre_hooks.values()
+
+
+def module_saves_plainly(module: nn.Module) -> bool:
+    """Whether `state_dict` would list this module's tensors, go on to its children, and do nothing else."""
+    cls = type(module)
+    return (
+        cls.state_dict is nn.Module.state_dict
+        and cls._save_to_state_dict is nn.Module._save_to_state_dict
+        and cls.get_extra_state is nn.Module.get_extra_state
+        and type(module._parameters) is dict  # not TorchScript's
+        and "state_dict" not in vars(module)
+        and _are_wrappers_hooks(module._state_dict_hooks)
+    )
+
+
 def module_loads_plainly(module: nn.Module) -> bool:
     """Whether `load_state_dict` would do nothing but copy into this module's own tensors."""
     cls = type(module)
-    stock = cls._load_from_state_dict.__module__.startswith("torch.nn.modules.")
     return (
-        stock
+        cls._load_from_state_dict.__module__.startswith("torch.nn.modules.")
         and cls.load_state_dict is nn.Module.load_state_dict
-        and cls.state_dict is nn.Module.state_dict
-        and cls._save_to_state_dict is nn.Module._save_to_state_dict
         and cls.set_extra_state is nn.Module.set_extra_state
-        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
-        and not module._state_dict_hooks
+        and _are_wrappers_hooks(module._load_state_dict_pre_hooks)
+        and _are_wrappers_hooks(module._load_state_dict_post_hooks)
     )
+
+
+def _are_wrappers_hooks(hooks: dict[int, Any]) -> bool:
+    return not hooks or all(str(getattr(hook, "__module__", "")).startswith(_WRAPPER_HOOKS) for hook in hooks.values())
 
 
 def optimizer_loads_plainly(optimizer: Optimizer) -> bool:

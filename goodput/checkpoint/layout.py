@@ -7,9 +7,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from goodput import torch_private
 from goodput.checkpoint.manifest import DTYPES, Chunk
 from goodput.checkpoint.shelves import TORCH_DTYPES
-from goodput.checkpoint.spread import Ranks, World, local, offsets_of, shape_of, share_rows
+from goodput.checkpoint.spread import Ranks, World, place_of, share_rows
 from goodput.checkpoint.state import Capture
 from goodput.checkpoint.tensorfile import lay_out
 from goodput.errors import StateError
@@ -36,7 +37,7 @@ class FilePlan(NamedTuple):
 
 class Layout:
     def __init__(self, capture: Capture, world: World) -> None:
-        held = [local(tensor) for tensor in capture.tensors.values()]
+        held = torch_private.local_shards(capture.tensors.values())
         self._outline = _outline(capture, held)
         own: dict[str, Piece] = {}
         replicated: dict[Ranks, dict[str, Piece]] = defaultdict(dict)
@@ -44,10 +45,10 @@ class Layout:
             spread = entry.spread(key, tensor)
             is_local = spread is not None and len(spread.group) < world.size
             sizes, code = tuple(held[index].shape), _dtype_code(key, held[index])
-            offsets = offsets_of(tensor)
-            if len(offsets) != tensor.ndim:  # this rank is outside the tensor's mesh
-                offsets = sizes = (0,) * tensor.ndim
-            chunk = Chunk(code, tuple(shape_of(tensor)), offsets, sizes, 0, "", is_local)
+            shape, offsets = place_of(tensor)
+            if len(offsets) != len(shape):  # this rank is outside the tensor's mesh
+                offsets = sizes = (0,) * len(shape)
+            chunk = Chunk(code, tuple(shape), offsets, sizes, 0, "", is_local)
             piece = Piece(index, None, chunk, entry.changes_only_in_step(key, tensor))
             if spread is None:
                 own[key] = piece
@@ -68,7 +69,7 @@ class Layout:
 
     def sources(self, capture: Capture) -> list[Tensor] | None:
         """What to copy for each of `pieces`; None if the state no longer has this layout."""
-        held = [local(tensor) for tensor in capture.tensors.values()]
+        held = torch_private.local_shards(capture.tensors.values())
         if _outline(capture, held) != self._outline:
             return None
         sources = [held[index] for index in self._order]
@@ -77,8 +78,10 @@ class Layout:
         return sources
 
 
-def _outline(capture: Capture, held: list[Tensor]) -> tuple[list[object], ...]:
-    return list(capture.tensors), [t.shape for t in held], [t.dtype for t in held], [t.is_cpu for t in held]
+def _outline(capture: Capture, held: list[Tensor]) -> tuple[object, ...]:
+    # A shard can keep its shape while the whole changes, and then it moves.
+    wholes = [whole.shape for whole, part in zip(capture.tensors.values(), held, strict=True) if whole is not part]
+    return list(capture.tensors), wholes, [(t.shape, t.dtype, t.is_cpu) for t in held]
 
 
 def _dtype_code(key: str, tensor: Tensor) -> str:

@@ -108,7 +108,8 @@ class Restoring:
 
 def fits(located: Located, tensor: Tensor) -> bool:
     chunk = located[0][1]
-    return chunk.shape == shape_of(tensor) and TORCH_DTYPES[chunk.dtype] == tensor.dtype
+    shape = tensor.shape if local(tensor) is tensor else shape_of(tensor)
+    return chunk.shape == shape and TORCH_DTYPES[chunk.dtype] is tensor.dtype
 
 
 def mismatch(key: str, located: Located, tensor: Tensor) -> str:

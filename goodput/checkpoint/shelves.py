@@ -1,6 +1,9 @@
 """The places that stored state is read from, behind one interface."""
 
+import functools
+import math
 import mmap
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,7 +12,9 @@ import msgspec
 import torch
 from torch import Tensor
 
+from goodput.background import in_background
 from goodput.checkpoint import manifest
+from goodput.checkpoint.collector import collector_paused
 from goodput.checkpoint.manifest import DTYPES, Chunk, StoredFile
 from goodput.checkpoint.memory import RankValues
 from goodput.checkpoint.peer import Peer
@@ -20,6 +25,7 @@ Located = list[tuple[str, Chunk]]
 """The chunks of one tensor, each with the name of its file."""
 
 TORCH_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, (name, _) in DTYPES.items()}
+_QUICK_TO_UNMAP = 64 << 20
 
 
 class Shelf(Protocol):
@@ -41,20 +47,21 @@ class MappedFile:
     """A safetensors file as tensors, with no copy."""
 
     def __init__(self, mapping: mmap.mmap) -> None:
-        self._mapping = mapping
+        self.mapping = mapping
         self._bases: dict[str, Tensor] = {}
 
     def view(self, chunk: Chunk) -> Tensor:
         itemsize = DTYPES[chunk.dtype][1]
         if (base := self._bases.get(chunk.dtype)) is None:
-            count = len(self._mapping) // itemsize
-            base = torch.frombuffer(self._mapping, dtype=TORCH_DTYPES[chunk.dtype], count=count)
+            count = len(self.mapping) // itemsize
+            base = torch.frombuffer(self.mapping, dtype=TORCH_DTYPES[chunk.dtype], count=count)
             self._bases[chunk.dtype] = base
-        strides, stride = [], 1
-        for size in reversed(chunk.sizes):
-            strides.append(stride)
-            stride *= size or 1
-        return base.as_strided(chunk.sizes, strides[::-1], chunk.start // itemsize)
+        return base.as_strided(chunk.sizes, _strides(chunk.sizes), chunk.start // itemsize)
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(size or 1 for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
 class Folder(Protocol):
@@ -84,6 +91,13 @@ class LocalFolder:
                 self._mapped[name] = MappedFile(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         return self._mapped[name].view(chunk)
 
+    def __del__(self) -> None:
+        # Unmapping takes a quarter as long as copying, and nothing needs to wait for it.
+        mappings = [mapped.mapping for mapped in self._mapped.values()]
+        self._mapped.clear()
+        if sum(map(len, mappings)) > _QUICK_TO_UNMAP and not sys.is_finalizing():
+            in_background(mappings.clear)
+
 
 class RemoteFolder:
     """A snapshot in another node's memory. Only the chunks that are asked for cross the network."""
@@ -108,6 +122,7 @@ class RemoteFolder:
 class Files:
     """Our own format, in any tier. `folders[rank]` holds that rank's files."""
 
+    @collector_paused()
     def __init__(self, step: int, folders: Sequence[Folder], listed: dict[str, StoredFile]) -> None:
         self.step = step
         self.world_size = len(folders)

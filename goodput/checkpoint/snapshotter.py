@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from goodput.background import in_background
+from goodput.checkpoint.collector import collector_paused
 from goodput.checkpoint.copying import Copier, InFlight
 from goodput.checkpoint.layout import Layout
 from goodput.checkpoint.memory import Held, RankValues, Room, Version, slot_name
@@ -60,6 +61,7 @@ class Snapshotter:
         ]
         self._prepare(free, sizes, layout if not unborn else None)
 
+    @collector_paused()
     def take(self, version: Version, free: list[int], claim: Callable[[int], None], *, required: bool) -> bool:
         """Copy the state into one of the `free` slots. Unless `required`, decline rather than wait for pages."""
         began = time.monotonic()

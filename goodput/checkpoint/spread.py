@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import msgspec
 import torch.distributed as dist
-from torch import Size, Tensor, nn
+from torch import Size, Tensor
 
 from goodput import torch_private
 
@@ -31,8 +31,7 @@ class World(NamedTuple):
 
     @property
     def everyone(self) -> "Spread":
-        ranks = tuple(range(self.size))
-        return Spread(ranks, ranks)
+        return _everyone(self.size)
 
 
 class Spread(NamedTuple):
@@ -44,33 +43,47 @@ class Spread(NamedTuple):
     """The ranks that hold any of its elements."""
 
 
+@functools.cache
+def _everyone(size: int) -> Spread:
+    ranks = tuple(range(size))
+    return Spread(ranks, ranks)
+
+
 def is_dtensor(value: object) -> "TypeGuard[DTensor]":
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and needless if nobody has
     return module is not None and isinstance(value, module.DTensor)
 
 
-def local(tensor: Tensor) -> Tensor:
-    """The elements that this rank holds."""
-    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
-        return tensor
-    return torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor
+local = torch_private.local_shard
+"""The elements that this rank holds."""
+
+
+def place_of(tensor: Tensor) -> tuple[Size, tuple[int, ...]]:
+    """The shape that a tensor is stored with, and where this rank's elements begin in that.
+
+    A shard that no offsets describe counts as a tensor of its own.
+    """
+    if is_dtensor(tensor) and (place := _place_on(tensor.shape, tensor.device_mesh, tensor.placements)):
+        return place
+    shape = local(tensor).shape
+    return shape, (0,) * len(shape)
 
 
 def shape_of(tensor: Tensor) -> Size:
-    """The shape that it is stored with. A shard that no offset describes counts as a tensor of its own."""
-    if is_dtensor(tensor) and not _are_boxes(tensor.device_mesh, tensor.placements):
-        return local(tensor).shape
-    return tensor.shape
+    return place_of(tensor)[0]
 
 
 def offsets_of(tensor: Tensor) -> tuple[int, ...]:
-    if is_dtensor(tensor) and _are_boxes(tensor.device_mesh, tensor.placements):
-        return _offsets(tensor.shape, tensor.device_mesh, tensor.placements)
-    return (0,) * tensor.ndim
+    return place_of(tensor)[1]
 
 
-_are_boxes = functools.lru_cache(maxsize=256)(torch_private.shards_are_boxes)
-_offsets = functools.lru_cache(maxsize=4096)(torch_private.shard_offsets)
+@functools.lru_cache(maxsize=4096)
+def _place_on(
+    shape: Size, mesh: "DeviceMesh", placements: "tuple[Placement, ...]"
+) -> tuple[Size, tuple[int, ...]] | None:
+    if not torch_private.shards_are_boxes(mesh, placements):
+        return None
+    return shape, torch_private.shard_offsets(shape, mesh, placements)
 
 
 def spread_of(tensor: "DTensor") -> Spread | None:
@@ -80,7 +93,9 @@ def spread_of(tensor: "DTensor") -> Spread | None:
 @functools.lru_cache(maxsize=256)
 def _spread_on(mesh: "DeviceMesh", placements: "tuple[Placement, ...]") -> Spread | None:
     coordinate = mesh.get_coordinate()
-    if coordinate is None or any(placement.is_partial() for placement in placements) or not _are_boxes(mesh, placements):
+    if coordinate is None or any(placement.is_partial() for placement in placements):
+        return None
+    if not torch_private.shards_are_boxes(mesh, placements):
         return None
     index = tuple(slice(None) if p.is_replicate() else c for p, c in zip(placements, coordinate, strict=True))
     return Spread(tuple(sorted(mesh.mesh[index].flatten().tolist())), tuple(sorted(mesh.mesh.flatten().tolist())))

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from goodput import torch_private
 from goodput.checkpoint import spread
 from goodput.checkpoint.codec import Encoder
+from goodput.checkpoint.collector import collector_paused
 from goodput.checkpoint.entries.base import Entry, Marked
 from goodput.checkpoint.entries.generators import GeneratorEntry, ProcessGenerators
 from goodput.checkpoint.entries.modules import ModuleEntry
@@ -80,6 +81,7 @@ class State:
             for entry in self.entries:
                 entry.outranked = outranked
 
+    @collector_paused()
     def restore(self, shelf: Shelf, source: str, on_resize: OnResize | None = None) -> list[str]:
         """Load the shelf into the attached objects. Returns the names that it has nothing for."""
         restoring = Restoring(Stored(shelf, self.world), on_resize, allow_pickle=self._allow_pickle)

@@ -1,18 +1,21 @@
 """Read stored state as one rank of a job that may have another size and another sharding."""
 
 import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from goodput import torch_private
 from goodput.checkpoint import manifest
 from goodput.checkpoint.codec import tensor_marks
 from goodput.checkpoint.manifest import Chunk
 from goodput.checkpoint.shelves import TORCH_DTYPES, Located, Shelf
-from goodput.checkpoint.spread import World, is_dtensor, local, offsets_of
+from goodput.checkpoint.spread import World, is_dtensor, local, offsets_of, place_of
 from goodput.errors import StateError
+
+_BATCH = 64 << 20  # bounds the memory taken by chunks that come from a peer or a DCP folder
 
 
 class Stored:
@@ -98,10 +101,35 @@ class Stored:
             return False
         distinct = {(c.dtype, c.offsets, c.sizes, c.checksum or name): (name, c) for name, c in self._copies(key)}
         located = self.find(key) or []
-        for name, chunk in distinct.values():
-            if not self._agrees(name, chunk, located):
-                return True
-        return False
+        return not all(self._agrees(name, chunk, located) for name, chunk in distinct.values())
+
+    def read_unchanged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Fill, in bulk, each tensor that is stored in one chunk just as it is held now. Returns the others."""
+        if self.resized:
+            return dict(tensors)
+        rest, targets, sources, size = {}, [], [], 0
+        own, shared, view = self._own, self.shelf.shared, self.shelf.view
+        for (key, tensor), held in zip(tensors.items(), torch_private.local_shards(tensors.values()), strict=True):
+            sizes = held.shape
+            shape, offsets = (sizes, None) if held is tensor else place_of(tensor)
+            for name, chunk in [(self._own_file, own[key])] if key in own else shared.get(key, ()):
+                if (
+                    (offsets is None or chunk.offsets == offsets)
+                    and chunk.sizes == sizes
+                    and chunk.shape == shape
+                    and TORCH_DTYPES[chunk.dtype] is held.dtype
+                ):
+                    targets.append(held)
+                    sources.append(view(name, chunk))
+                    size += held.nbytes
+                    break
+            else:
+                rest[key] = tensor
+            if size > _BATCH:
+                torch_private.copy_all(targets, sources)
+                targets, sources, size = [], [], 0
+        torch_private.copy_all(targets, sources)
+        return rest
 
     def read_global_twin(self, key: str, into: Tensor) -> bool:
         """For a shard that this rank stored as its own: read the global tensor instead, if the two agree."""

@@ -21,9 +21,12 @@ _BLOCK = 1 << 20  # read and hashed while it is still in the CPU's cache
 
 
 class _Entry(msgspec.Struct, gc=False):
-    dtype: str
-    shape: Shape
-    data_offsets: tuple[Count, Count]
+    """As read: a tensor's entry or the metadata, so that one call decodes the whole header."""
+
+    dtype: str = ""
+    shape: Shape = ()
+    data_offsets: tuple[Count, Count] | None = None
+    sharding: str = msgspec.field(default="", name="DCP_SHARDING_INFO")
 
 
 class _Sharding(msgspec.Struct, omit_defaults=True, gc=False):
@@ -39,7 +42,7 @@ def lay_out(chunks: Mapping[str, Chunk]) -> tuple[bytes, dict[str, int], int]:
     # The format allows no padding, so the widest elements go first, which leaves every chunk aligned.
     for key, chunk in sorted(chunks.items(), key=lambda item: (-DTYPES[item[1].dtype][1], item[1].dtype)):
         starts[key], end = end, end + chunk.nbytes
-        entries[key] = _Entry(chunk.dtype, chunk.sizes, (starts[key], end))
+        entries[key] = {"dtype": chunk.dtype, "shape": chunk.sizes, "data_offsets": (starts[key], end)}
     sharding = {key: _Sharding(c.offsets, c.shape, c.local) for key, c in chunks.items()}
     entries["__metadata__"] = {"format": "pt", "DCP_SHARDING_INFO": msgspec.json.encode(sharding).decode()}
     text = msgspec.json.encode(entries)
@@ -76,20 +79,22 @@ def describe(path: Path, *, checksums: bool, on_bytes: Callable[[int], object] |
 def _parse(header: bytes, size: int, name: str) -> dict[str, Chunk]:
     """The chunks in file order, which must follow each other without a gap to the end of the file."""
     try:
-        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        metadata = msgspec.json.decode(raw.pop("__metadata__"), type=dict[str, str])
-        sharding = msgspec.json.decode(metadata["DCP_SHARDING_INFO"], type=dict[str, _Sharding])
-        decode = msgspec.json.Decoder(_Entry).decode
+        entries = msgspec.json.decode(header, type=dict[str, _Entry])
+        sharding = msgspec.json.decode(entries.pop("__metadata__").sharding, type=dict[str, _Sharding])
         chunks, base = {}, 8 + len(header)
         end = base
-        for key, text in raw.items():
-            entry, place = decode(text), sharding[key]
-            chunk = Chunk(entry.dtype, place.global_shape, place.saved_offsets, entry.shape, end, "", place.local)
-            chunks[key], end = chunk, end + chunk.nbytes
+        nbytes: dict[tuple[object, ...], int] = {}  # thousands of chunks have a few shapes between them
+        for key, entry in entries.items():
+            place = sharding[key]
+            form = entry.dtype, place.global_shape, place.saved_offsets, entry.shape
+            chunks[key] = chunk = Chunk(*form, end, "", place.local)
+            if (length := nbytes.get(form)) is None:
+                if not _lies_within(chunk):
+                    raise ValueError(f"{key} lies outside the tensor that it is part of")
+                length = nbytes[form] = chunk.nbytes
+            end += length
             if entry.data_offsets != (chunk.start - base, end - base):
                 raise ValueError(f"{key} is not where the chunks before it end")
-            if not _lies_within(chunk):
-                raise ValueError(f"{key} lies outside the tensor that it is part of")
     except (KeyError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DamagedError(f"{name} has a damaged header ({str(error)[:200]})") from error
     if end != size:

@@ -14,6 +14,7 @@ from goodput.checkpoint.entries.base import Entry, Scope
 from goodput.checkpoint.restoring import Restoring, fits
 from goodput.checkpoint.shelves import TORCH_DTYPES, Located
 from goodput.checkpoint.spread import Spread, World, is_dtensor, local, shape_of
+from goodput.checkpoint.stored import require_whole
 
 
 class Owned(NamedTuple):
@@ -119,7 +120,7 @@ class OptimizerEntry(Entry):
                 stem, _, field = key.rpartition(".")
                 fields[stem].append(field)
         plain = stored.value_keys()
-        states = {}
+        states, targets = {}, {}
         for group in self._inner.param_groups:
             for parameter in group["params"]:
                 stem = prefix + self._names[id(parameter)]
@@ -136,10 +137,11 @@ class OptimizerEntry(Entry):
                     if not (isinstance(target, Tensor) and fits(located, target)):
                         unsharded = stored.is_own(key) and not apart and not self.scope
                         target = _allocate(located, field, parameter, group, unsharded=unsharded)
-                    restoring.tensor(key, located, target, any_copy=any_copy)
-                    state[field] = target
+                    state[field] = targets[key] = target
                 if state:
                     states[parameter] = state
+        for key, target in stored.read_unchanged(targets).items():
+            restoring.tensor(key, stored.find(key) or [], target, any_copy=any_copy)
         return states
 
     def _load(self, saved: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> None:
@@ -205,6 +207,8 @@ def _allocate(located: Located, field: str, parameter: Tensor, group: dict[str, 
     `unsharded` state was a plain tensor beside a DTensor parameter, as from an optimizer that works on local shards.
     """
     shape, dtype = located[0][1].shape, TORCH_DTYPES[located[0][1].dtype]
+    if shape != shape_of(parameter) and not is_dtensor(parameter):
+        require_whole(located)  # before a stored shape decides how much is allocated
     if field == "step":
         on_device = group.get("fused") or group.get("capturable")
         return torch.empty(shape, dtype=dtype, device=parameter.device if on_device else "cpu")

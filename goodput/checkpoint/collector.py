@@ -1,0 +1,17 @@
+"""Keep Python's garbage collector out of work that makes many objects and no cycles."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Some thousands of new objects set off a full collection, which with torch loaded outlasts a snapshot."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
