@@ -2,6 +2,8 @@
 
 import pytest
 
+from goodput.units import format_duration
+
 DELAYS = {"lost_work": 2, "stop": 3, "start": 4, "restore": 2.5, "warm_up": 3.5}
 SCRIPT = f"""
 import atexit, os, time, torch, goodput
@@ -42,3 +44,14 @@ def test_each_part_of_a_recovery_is_shown_and_they_sum_to_the_time_that_it_took(
     in_categories = sum(report["seconds"][name] for name in ("lost_work", "detection", "restart", "restore"))
     assert sum(parts.values()) == pytest.approx(in_categories)
     assert (incident["steps_lost"], incident["restored_from"]) == (3, "memory")
+
+    for name in ("report.md", "report.html"):
+        text = (lab.run_dir / name).read_text()
+        assert all(format_duration(parts[part]) in text for part in DELAYS)
+    assert "&lt;b&gt;the disk" in text
+    assert f"post-mortem: {lab.run_dir / 'report.html'}" in output
+
+
+def test_a_post_mortem_that_cannot_be_written_does_not_fail_the_job(lab):
+    (lab.run_dir / "report.md").mkdir(parents=True)
+    assert "cannot write the post-mortem (Is a directory)" in lab.run("--no-python", "true", ranks=1).wait()

@@ -1,0 +1,52 @@
+"""`goodput dashboards`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from goodput.cli.output import add_format_flag, as_json
+from goodput.console import printable
+from goodput.dashboards import monitoring
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if args.action == "push":
+        urls = monitoring.push(args.url.strip(), os.environ.get(monitoring.TOKEN_VARIABLE, "").strip())
+        print(as_json({"dashboards": urls}) if args.format == "json" else printable("\n".join(urls)))
+        return 0
+
+    targets = list(dict.fromkeys(each.absolute() for each in args.targets or [args.folder / "targets"]))
+    files = [str(path) for path in monitoring.export(args.folder, targets, force=args.force)]
+    if args.format == "json":
+        print(as_json({"files": files, "targets": [str(each) for each in targets]}))
+    else:
+        advice = (
+            f"Start Prometheus and Grafana with `docker compose up` there, and jobs with --metrics-targets {targets[0]}"
+        )
+        print(printable("\n".join([*files, "", advice])))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="goodput dashboards", description="Grafana dashboards and Prometheus rules.")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    summary = "write the dashboards, provisioning files, Prometheus's configuration and rules, and a compose file"
+    export = actions.add_parser("export", help=summary, description=summary)
+    export.add_argument("folder", metavar="DIR", type=Path)
+    export.add_argument(
+        "--targets",
+        metavar="DIR",
+        type=Path,
+        action="append",
+        help="a folder that jobs have as --metrics-targets; may be repeated (default: DIR/targets)",
+    )
+    export.add_argument("--force", action="store_true", help="replace files that differ")
+
+    summary = f"create or replace the dashboards in a Grafana, with the token in {monitoring.TOKEN_VARIABLE}"
+    push = actions.add_parser("push", help=summary, description=summary)
+    push.add_argument("url", metavar="URL", help="Grafana's address")
+    for action in (export, push):
+        add_format_flag(action)
+    return parser
