@@ -279,7 +279,8 @@ def board(name: str, title: str, since: str, sections: Sections, *variables: das
         .annotation(incidents)
         .variables([dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"), *variables])
     )
-    incidents.build().placement = others.build().placement = None  # the SDK would tuck them into a menu
+    # The SDK would tuck both into a menu.
+    incidents.build().placement = others.build().placement = None  # type: ignore[assignment]
     ids = count(1)
     for heading, panels in sections.items():
         built.with_row(dashboard.Row(heading).id(next(ids)))

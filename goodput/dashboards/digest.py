@@ -30,6 +30,12 @@ def losses(summary: Summary) -> list[Loss]:
     return sorted((loss for loss in found if loss.category != "productive"), key=lambda loss: -loss.seconds)
 
 
+def fatal(summary: Summary) -> IncidentSummary | None:
+    """The incident that ended a run which failed, if one did."""
+    last = summary.incidents[-1] if summary.incidents and summary.status == "failed" else None
+    return last if last and last.action == "stop" and not last.planned else None
+
+
 def seconds_lost(incident: IncidentSummary) -> float:
     return sum((incident.seconds or {}).values())
 

@@ -18,9 +18,11 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=
 
 def render(name: str, books: Books) -> str:
     summary = books.summary()
+    fatal = digest.fatal(summary)
     blocks = [
         f"# {_text(name)}: {summary.status}",
         f"{phrases.outcome(summary)}. Began {phrases.moment(summary.began)}.",
+        *([f"It ended on **{_text(phrases.headline(fatal))}**."] if fatal else []),
         _table(["", "", ""], phrases.figures(summary)),
         *_losses(summary),
         *_hardware(summary),

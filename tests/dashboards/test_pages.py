@@ -121,6 +121,12 @@ def test_odd_runs_have_a_post_mortem_too(events):
         assert "Runtime goodput" in text and "nan" not in text
 
 
+@pytest.mark.parametrize("render", [html_report.render, markdown_report.render])
+def test_a_failed_runs_post_mortem_opens_with_its_cause(render):
+    books = fold(*TEN_STEPS, crash(20, cause="device_assert", action="stop"), e.Ended(time=21, status="failed"))
+    assert "crash (device_assert)" in render("run", books).partition("Runtime goodput")[0]
+
+
 @given(st.floats(-1e30, 1e30), st.floats(0, 1e30))
 def test_an_axis_encloses_its_range_in_a_few_steps(low, extent):
     values, slack = charts.round_values(low, low + extent, 4), 1e-9 * (abs(low) + extent) + 1e-20
