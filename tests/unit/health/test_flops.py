@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
@@ -101,6 +101,8 @@ def test_wrappers_and_shards_change_nothing(four_ranks):
     model = build(transformers.LlamaConfig(**TINY), "cpu")
     expected = flops_per_token([model]).total
     wrapped = torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model), init_sync=False))
+    flat = FullyShardedDataParallel(copy.deepcopy(model), device_id=torch.device("cpu"))
+    assert flops_per_token([flat]).total == pytest.approx(expected, rel=0.005)  # the norms' weights are out of sight
     for layer in model.model.layers:
         fully_shard(layer, mesh=four_ranks)
     fully_shard(model, mesh=four_ranks)
@@ -126,12 +128,26 @@ def count(step):
     return counter
 
 
+def count_training(model, tokens):
+    with FlopCounter() as counter:
+        model(tokens, labels=tokens).loss.backward()
+    return counter
+
+
+def test_the_shape_of_latent_attention_and_shared_experts_agrees_with_a_count():
+    experts = {"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 2, "topk_group": 1}
+    sizes = {"moe_intermediate_size": 32, "kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4}
+    model = build(transformers.DeepseekV3Config(**TINY | experts | sizes, first_k_dense_replace=1), "cpu")
+    counted = count_training(model, torch.randint(256, (2, 32)))
+    assert counted.flops == pytest.approx(flops_per_token([model]).total * 64, rel=0.005)
+
+
 @pytest.mark.parametrize("recompute", [None, {"use_reentrant": False}, {"use_reentrant": True}])
 def test_counting_agrees_with_the_shape_with_attention_and_without_recomputation(recompute):
     model, tokens = build(transformers.LlamaConfig(**TINY, use_cache=False), "cpu"), torch.randint(256, (2, 32))
     if recompute:
         model.gradient_checkpointing_enable(recompute)
-    counted = count(lambda: model(tokens, labels=tokens).loss.backward())
+    counted = count_training(model, tokens)
     shape = flops_per_token([model])
     assert shape.attention > 0.05 * shape.total
     assert counted.flops == pytest.approx(shape.total * 64, rel=0.005)  # the shape also counts the norms' weights
@@ -233,7 +249,7 @@ def test_a_gpus_peak_follows_the_dtype_of_its_products(name, stored, seen, tf32,
 def test_counting_and_the_peak_on_a_gpu():
     model = build(transformers.LlamaConfig(**TINY, use_cache=False), "cuda")
     tokens = torch.randint(256, (2, 32), device="cuda")
-    counted = count(lambda: torch.autocast("cuda")(model)(tokens, labels=tokens).loss.backward())
+    counted = count_training(torch.autocast("cuda")(model), tokens)
     assert counted.flops == pytest.approx(flops_per_token([model]).total * 64, rel=0.005)
     peak = rank_peak([model], counted.dtype)
     assert (peak and peak.flops) == gpu_peak(torch.cuda.get_device_name(), "float16", None, tf32=False)
