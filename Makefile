@@ -12,6 +12,8 @@ test: $(INSTALLED)
 
 gpu-test: $(INSTALLED)
 	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.checkpoints --gpu-only
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

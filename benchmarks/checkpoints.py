@@ -92,9 +92,19 @@ def main() -> None:
     parser.add_argument("--tensors", type=int, nargs="+", default=[200, 5000])
     parser.add_argument("--storage", type=Path, help="a folder on the disk to measure (default: the temporary one)")
     parser.add_argument("--no-peers", action="store_true", help="leave out PyTorch's ways, which take most of the time")
+    parser.add_argument("--gpu-only", action="store_true")
     args = parser.parse_args()
 
     torch.multiprocessing.set_forkserver_preload(["benchmarks.checkpoint_ranks", "torch._dynamo"])
+    if not args.gpu_only:
+        _show_cpu(args)
+    if torch.cuda.is_available():
+        _show_gpu([Shape(args.size, count, "plain", adam=True) for count in args.tensors])
+    else:
+        print("There is no GPU here, so the GPU figures were not measured.")
+
+
+def _show_cpu(args: argparse.Namespace) -> None:
     shapes = [Shape(args.size, n, layout, adam) for adam in (False, True) for layout in _LAYOUTS for n in args.tensors]
     results = {}
     for shape in shapes:
@@ -108,10 +118,6 @@ def main() -> None:
     _show_scaling(largest, results[largest], args.storage)
     gained = on_ranks("growth", largest._replace(size=args.size // 10), None)
     print(f"\nOver {SNAPSHOTS} snapshots: {gained['bytes'] / 1024:+,.0f} KiB, {gained['descriptors']:+} descriptors\n")
-    if torch.cuda.is_available():
-        _show_gpu([Shape(args.size, count, "plain", adam=True) for count in args.tensors])
-    else:
-        print("There is no GPU here, so the GPU figures were not measured.")
 
 
 if __name__ == "__main__":

@@ -192,3 +192,8 @@ def collective_timeout() -> float | None:
     group = dist.distributed_c10d._get_default_group()
     options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
     return min((each._timeout.total_seconds() for each in options if each), default=None)
+
+
+def is_profiling() -> bool:
+    """A second `torch.profiler` would end the first."""
+    return torch.autograd._profiler_enabled()

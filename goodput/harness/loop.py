@@ -54,14 +54,17 @@ class Changes:
 
 
 async def run_child(command: Sequence[str], patience: float) -> bytes:
-    """Its standard output. Raises OSError, which TimeoutError is. It does not outlive this call, or this process."""
+    """Its standard output. Raises OSError, which TimeoutError is.
+
+    It is sent SIGTERM when this call or this process ends, which lets it end children of its own.
+    """
     child = await asyncio.create_subprocess_exec(
         *command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=die_with_parent,
+        preexec_fn=lambda: die_with_parent(signal.SIGTERM),
     )
     try:
         async with asyncio.timeout(patience):
@@ -69,4 +72,4 @@ async def run_child(command: Sequence[str], patience: float) -> bytes:
     finally:
         if child.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+                os.killpg(child.pid, signal.SIGTERM)

@@ -73,11 +73,6 @@ def flops_per_token(modules: Iterable[nn.Module], sequence_length: int | None = 
     )
 
 
-def sum_stages(ranks: Iterable[TokenFlops]) -> float:
-    """The whole model's FLOPs per token, from what each rank holds: every pipeline stage counts once."""
-    return sum({rank.stage: rank.total for rank in ranks}.values())
-
-
 def _walk(part: _Part, seen: set[nn.Module]) -> Iterator[_Part]:
     if part.module in seen:
         return

@@ -28,7 +28,7 @@ class Outlets:
     def open(self, advertised: str) -> None:
         """`advertised` is the address under which other machines know this one."""
         settings, recorder = self._job.settings, self._recorder
-        host = settings.metrics_host or ("127.0.0.1" if self._job.is_on_one_machine else "0.0.0.0")
+        host = self._job.metrics_host
         collector = exporter.BooksCollector(recorder.books, recorder.lock, settings.checkpoint_every)
         try:
             port = self._open.enter_context(exporter.serve(collector, host, settings.metrics_port or 0))

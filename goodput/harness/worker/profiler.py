@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,11 @@ class Profiler:
         self._meter.begin(self._fields.step)  # starting and saving take seconds, which are not the step's
 
     def _start(self) -> None:
-        torch = sys.modules["torch"]
-        if torch.autograd._profiler_enabled():
+        import torch  # only now, since a worker has this module before its script has imported torch
+
+        from goodput.torch_private import is_profiling
+
+        if is_profiling():
             return self._end("the script is running a profiler of its own")
         kinds, steps = torch.profiler.ProfilerActivity, self._fields.profile_steps
         activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]

@@ -13,8 +13,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from goodput.harness.rating import rate_job
+from goodput.harness.worker.protocol import Rating
 from goodput.health.counting import FlopCounter
-from goodput.health.flops import flops_per_token, sum_stages
+from goodput.health.flops import flops_per_token
 from goodput.health.peak import gpu_peak, rank_peak
 
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -119,7 +121,8 @@ def test_pipeline_stages_sum_to_the_model_whatever_their_replicas():
         if index < 3:
             stage.model.norm = stage.lm_head = None
         stages.append(flops_per_token([stage]))
-    assert sum_stages(stages * 2) == flops_per_token([whole]).total
+    ranks = [Rating(stage=each.stage, flops_per_token=each.total) for each in stages * 2]
+    assert rate_job(ranks, 0).flops_per_token == flops_per_token([whole]).total
 
 
 def count(step):

@@ -1,0 +1,152 @@
+"""Real jobs whose storage is full, slow or gone, and whose processes are killed in the middle of a save."""
+
+import os
+import random
+import shutil
+import signal
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from goodput.checkpoint.integrity import verify_checkpoint
+from goodput.checkpoint.manifest import own_file
+from goodput.rundir import RunDir
+from goodput.status import read_roster
+from tests.support.jobs import GOODPUT, TORCHRUN, TRAINER, wait_until
+from tests.support.saving import flip_a_bit
+
+KILLS = int(os.environ.get("KILLS", "8"))  # `make soak` asks for 200
+# Copies a rank's tensors in two halves, and between them waits for as long as the file `stall` exists.
+SLOW_STORAGE = """
+import os, shutil, time
+
+def copyfile(source, target, copy=shutil.copyfile):
+    if not str(target).endswith("rank-00000.safetensors"):
+        return copy(source, target)
+    with open(source, "rb", buffering=0) as reading, open(target, "wb") as writing:
+        writing.write(reading.read(os.path.getsize(source) // 2))
+        while os.path.exists("stall"):
+            open("stalled", "w").close()
+            time.sleep(0.01)
+        writing.write(reading.read())
+
+shutil.copyfile = copyfile
+"""
+
+
+def assert_intact(checkpoints):
+    """The trainer adds 1 to its ballast at each step, so a checkpoint that mixes steps shows it."""
+    folders = list(checkpoints.glob("step-*"))
+    assert folders
+    for folder in folders:
+        step = verify_checkpoint(folder).step
+        for rank in (0, 1):
+            assert load_file(folder / own_file(rank))["ballast"].unique().tolist() == [step]
+
+
+@pytest.mark.timeout(300 + 10 * KILLS)
+def test_sigkills_of_workers_and_agents_in_the_middle_of_saves(lab, unbroken):
+    flags = "--snapshot-every 1 --checkpoint-every 0 --keep 1 --max-restarts 999"
+    checkpoints, rng = lab.run_dir / "checkpoints", random.Random(3)
+    job = lab.train(flags, "--ballast 8 --steps 1000000")
+    job.until(lab.checkpoints, "the first checkpoint")
+    for kill in range(KILLS):
+        workers = job.until(lambda kill=kill: lab.events("attached", attempt=kill)[1:], "a restart")
+        job.until(lambda: list(checkpoints.glob(".writing-*")), "a save")
+        time.sleep(rng.uniform(0, 0.05))
+        if kill % 4 < 3:
+            os.kill(rng.choice(lab.events("attached", attempt=workers[0]["attempt"]))["pid"], signal.SIGKILL)
+            job.signal(signal.SIGSTOP)  # or it would prune what is being verified
+            wait_until(lambda job=job: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+            assert_intact(checkpoints)
+            job.signal(signal.SIGCONT)
+        else:
+            job.signal(signal.SIGKILL)
+            wait_until(lambda: not lab.processes(), "its processes to end")
+            assert "damaged" not in job.output
+            assert_intact(checkpoints)
+            shutil.rmtree(lab.memory)
+            job = lab.train(flags, "--ballast 8 --steps 1000000")
+            job.until_said(f"from {checkpoints}")
+    job.signal(signal.SIGTERM)
+    job.wait(75)
+
+    steps = lab.checkpoints()[-1] + 5
+    lab.train(flags, f"--ballast 8 --steps {steps}").wait()
+    assert lab.digests() == unbroken(steps)
+
+
+def test_full_storage_is_a_warning_and_a_metric_and_training_goes_on(lab, require):
+    require("unshare", "util-linux", root=True)
+    (small := lab.folder / "small").mkdir()
+    mount = f'mount -t tmpfs -o size=8m none {small} && exec "$@"'
+    flags = f"--nproc-per-node=2 --run-dir={lab.run_dir} --checkpoint-dir={small} --checkpoint-every=0.1 --keep=1"
+    script = f"{TRAINER} --out={lab.out} --ballast=1 --steps=1000000 --step-seconds=0.01"
+    job = lab.start("unshare", "--mount", "sh", "-c", mount, "-", *GOODPUT, "run", *flags.split(), *script.split())
+    job.until(lambda: lab.ledger("checkpointed"), "a checkpoint")
+    inside = Path(f"/proc/{job.pid}/root{small}")
+    with (inside / "filler").open("wb", buffering=0) as filler:
+        while not lab.ledger("checkpoint_failed"):
+            # Room for one rank's files and not for both, whatever has been pruned meanwhile.
+            if (spare := shutil.disk_usage(inside).free - (3 << 19)) > 0:
+                filler.write(bytes(min(spare, 1 << 16)))
+
+    job.until_said("No space left on device")
+    failed_at = lab.ledger("checkpoint_failed")[0]["step"]
+    job.until(lambda: lab.reached(failed_at + 50), "training to go on")
+    assert not (inside / f"step-{failed_at}").exists()
+    with urllib.request.urlopen(read_roster(RunDir(lab.run_dir)).metrics_url) as response:
+        (line,) = (line for line in response if line.startswith(b"goodput_checkpoint_failures_total"))
+    assert float(line.split()[-1]) >= 1
+    (inside / "filler").unlink()
+    job.until(lambda: lab.ledger("checkpointed")[-1]["step"] > failed_at, "a checkpoint once there is room")
+    assert lab.ledger("incident") == []
+
+
+def test_workers_restart_and_go_on_taking_snapshots_during_a_slow_flush(lab):
+    site = {"PYTHONPATH": str(lab.script(SLOW_STORAGE, "site/sitecustomize.py").parent)}
+    (stall := lab.folder / "stall").touch()
+    job = lab.train("--snapshot-every 1 --checkpoint-every 0 --keep 99", "--ballast 1 --steps 1000000", env=site)
+    job.until((lab.folder / "stalled").exists, "a flush")
+    os.kill(lab.events("attached")[0]["pid"], signal.SIGKILL)
+    resumed = job.until(lambda: lab.events("attached", attempt=1), "a restart")[0]["step"]
+    job.until(lambda: any(entry["step"] > resumed + 20 for entry in lab.ledger("snapshotted")), "new snapshots")
+    job.until_said("storage is slow")
+    assert lab.checkpoints() == []
+
+    stall.unlink()
+    job.signal(signal.SIGTERM)
+    job.wait(75)
+    assert lab.checkpoints()[0] <= resumed
+    assert_intact(lab.run_dir / "checkpoints")
+
+
+def test_when_one_ranks_snapshots_are_gone_all_ranks_go_back_to_the_newest_intact_checkpoint(lab, unbroken):
+    lab.train("", "--steps 10").wait()
+    lab.train("", "--steps 20").wait()
+    job = lab.train("--snapshot-every 1", "--until go")
+    job.until(lambda: any(entry["step"] == 39 for entry in lab.ledger("snapshotted")), "a snapshot of step 39")
+    for slot in lab.memory.glob("*/rank-1-slot-*"):
+        shutil.rmtree(slot)
+    flip_a_bit(lab.run_dir / "checkpoints" / "step-20" / "shard-00001.safetensors")
+    os.kill(lab.events("attached")[-1]["pid"], signal.SIGKILL)
+    job.until_said("resumed at step 10")
+    (lab.folder / "go").touch()
+
+    assert "step-20 is damaged" in job.wait()
+    assert [note["step"] for note in lab.events("attached", attempt=3)] == [10, 10]
+    assert lab.digests() == unbroken(40)
+
+
+def test_under_torchrun_the_same_script_saves_and_resumes(lab, unbroken):
+    command = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", TRAINER, "--out", lab.out]
+    settings = {"GOODPUT_RUN_DIR": str(lab.run_dir), "GOODPUT_SNAPSHOT_EVERY": "1"}
+    lab.start(*command, "--fault=raise,rank=1,step=12", env=settings).wait(1)
+    assert lab.checkpoints() == [12]
+    assert "resumed at step 12" in lab.start(*command, env=settings).wait()
+    assert lab.digests() == unbroken(40)
+    assert lab.report()["steps"] == {"completed": 40, "lost": 0}

@@ -1,0 +1,177 @@
+"""The memory tier: copies that are whole, slots that are reused, and what happens when there is no room."""
+
+import gc
+import tracemalloc
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from goodput.checkpoint.cadence import Cadence
+from goodput.checkpoint.copying import Transfer, batches
+from goodput.checkpoint.memory import Held, Version, _cgroup_limit
+from goodput.checkpoint.spread import share_rows
+from goodput.errors import StateError
+from goodput.harness.leader.catalog import Catalog
+from tests.support.states import assert_same
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def trained(device, width=512):
+    model = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Linear(width, 3)).to(device)
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    model(torch.rand(4, width, device=device)).square().sum().backward()
+    state["optimizer"].step()
+    return state
+
+
+def copy_of(state):
+    weights, moments = state["model"].state_dict(), state["optimizer"].state_dict()["state"]
+    return [
+        tensor.clone().cpu() for tensor in (*weights.values(), *(s[k] for s in moments.values() for k in sorted(s)))
+    ]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_snapshot_holds_the_values_of_its_own_step(bench, device, overlap):
+    state = trained(device)
+    bench.attach(state, overlap=overlap)
+    for step in range(5):
+        expected = copy_of(state)
+        bench.snapshot(step)
+        state["model"](torch.rand(4, 512, device=device))  # moves the buffers, which overlap must not defer
+        bench.snapshotter.fence()
+        state["optimizer"].step()
+        assert_same(copy_of(bench.restore_snapshot(trained(device))), expected)
+    assert not bench.warnings
+
+
+@pytest.mark.gpu
+def test_slots_are_pinned_and_stay_so_as_they_grow(bench):
+    notes = {"log": torch.zeros(1, device="cuda")}
+    bench.attach(trained("cuda") | {"notes": notes})
+    for step in range(6):
+        notes["log"] = torch.rand(1 << 3 * step, device="cuda")
+        bench.snapshot(step)
+        assert all(target.is_pinned() for target in bench.snapshotter._slots[step % 3].targets)
+    assert_same(bench.restore_snapshot({"notes": {}})["notes"], notes)
+
+
+@pytest.mark.gpu
+def test_with_overlap_a_snapshot_returns_while_the_gpu_is_still_busy(bench):
+    model = nn.Linear(2048, 2048, device="cuda")
+    bench.attach({"model": model, "optimizer": torch.optim.SGD(model.parameters())}, overlap=True).snapshot()
+    bench.snapshotter.finish()
+    torch.cuda._sleep(2_000_000_000)
+    with torch.no_grad():
+        model.weight.fill_(7)
+    bench.snapshot(3)
+    assert not torch.cuda.current_stream().query() and len(bench.taken) == 1
+    assert bench.restore_snapshot({"model": nn.Linear(2048, 2048)})["model"].weight.unique().tolist() == [7]
+
+
+@pytest.mark.gpu
+def test_the_cuda_generator_continues(bench):
+    torch.rand(1, device="cuda")
+    bench.attach({}).snapshot()
+    expected = torch.rand(4, device="cuda")
+    bench.restore_snapshot({})
+    assert torch.equal(torch.rand(4, device="cuda"), expected)
+
+
+def test_small_neighbours_cross_from_a_device_as_one_transfer():
+    sizes = [4, 6, 1 << 18, 2, 3]
+    targets = list(torch.zeros(sum(sizes)).split(sizes))
+    assert batches(targets) == [range(2), range(2, 3), range(3, 5)]
+    sources = [torch.rand(2, 2).T, *(torch.rand(size) for size in sizes[1:])]
+    targets[0] = targets[0].view(2, 2)
+    Transfer(range(5), targets, batched=True).run(sources)
+    assert_same(targets, sources)
+
+
+def test_overlap_needs_the_optimizer(bench):
+    with pytest.raises(StateError, match="needs the optimizer to be attached"):
+        bench.attach({"model": nn.Linear(1, 1)}, overlap=True)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_memory_and_descriptors_stay_flat_over_hundreds_of_snapshots(bench, overlap):
+    notes, process = {}, psutil.Process()
+    bench.attach(trained("cpu", 64) | {"notes": notes}, overlap=overlap)
+
+    def after(count):
+        for step in range(count):
+            notes["changes the layout"] = torch.zeros(1 + step // 10 % 2)
+            bench.snapshot(step)
+        bench.snapshotter.close()
+        bench.taken.clear()
+        gc.collect()
+        mappings = Path("/proc/self/maps").read_text().count(str(bench.folder))
+        stored = sum(path.stat().st_size for path in bench.folder.rglob("*.safetensors"))
+        return tracemalloc.get_traced_memory()[0], process.num_fds(), mappings, stored
+
+    tracemalloc.start()
+    try:
+        early, late = after(40), after(300)
+    finally:
+        tracemalloc.stop()
+    assert late[0] - early[0] < 32 << 10
+    assert late[1] <= early[1] and late[2:] == early[2:]
+
+
+def test_slots_past_the_cap_go_to_disk_with_a_warning(bench):
+    ballast = torch.zeros(1 << 18)
+    bench.attach({"ballast": ballast}, capacity=5 << 19)
+    for step in range(3):
+        ballast += 1
+        bench.snapshot(step)
+        assert bench.restore_snapshot({"ballast": torch.empty(1 << 18)})["ballast"].equal(ballast)
+    assert [Path(held.folder).parent.name for held in bench.taken] == ["memory", "memory", "overflow"]
+    (warning,) = bench.warnings
+    assert "3 snapshots of 1.0 MiB exceed the 2.5 MiB allowed" in warning and "--snapshot-memory" in warning
+
+
+def test_the_tightest_cgroup_above_the_process_is_its_limit(tmp_path):
+    for level, limit in {"slurm": "1000", "slurm/job": "max", "slurm/job/step": "2000"}.items():
+        (tmp_path / level).mkdir()
+        (tmp_path / level / "memory.max").write_text(limit + "\n")
+    (tmp_path / "cgroup").write_text("0::/slurm/job/step\n")
+    assert _cgroup_limit(tmp_path / "cgroup", tmp_path) == 1000
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 9), max_size=3), st.sampled_from([1, 4]))), st.integers(1, 9))
+def test_replicas_share_out_every_row_once_and_evenly(tensors, count):
+    shares = [share_rows(tensors, index, count) for index in range(count)]
+    sizes, widest = [0] * count, 1
+    for position, (shape, itemsize) in enumerate(tensors):
+        nbytes = torch.Size(shape).numel() * itemsize
+        rows = shape[0] if shape and nbytes else 1
+        assert [row for share in shares for row in share[position]] == list(range(rows))
+        sizes = [size + len(share[position]) * nbytes // rows for size, share in zip(sizes, shares, strict=True)]
+        widest = max(widest, nbytes // rows)
+    assert max(sizes) <= sum(sizes) / count + widest + 1
+
+
+def test_the_cadence_spends_one_percent_and_keeps_up_with_checkpoints():
+    for checkpoint_every, expected in [(600, 101), (5, 50)]:
+        cadence = Cadence(None, checkpoint_every)
+        cadence.observe(cost=0.1, step_seconds=0.1)
+        assert cadence.every == expected
+    assert not Cadence(7, 600).observe(1.0, 0.1)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 2)), max_size=40))
+def test_the_newest_complete_snapshot_is_never_released(takes):
+    catalog, steps, taken = Catalog(), [0, 0, 0], [set(), set(), set()]
+    for rank, stride in takes:
+        steps[rank] += stride
+        taken[rank].add(steps[rank])
+        catalog.taken("node", Held(Version(steps[rank], False, 0, 3), rank, 0, ""))
+        catalog.pop_needless([])
+        assert [version.step for version in catalog.complete()] == sorted(set.intersection(*taken))[-1:]

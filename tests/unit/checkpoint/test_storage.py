@@ -1,0 +1,184 @@
+"""Commit, retention and the choice of what to resume, mostly through `goodput.attach` without the launcher."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+
+import goodput
+from goodput.checkpoint.integrity import verify_checkpoint
+from goodput.checkpoint.retention import Stamp, expired, is_milestone
+from goodput.checkpoint.storage import CheckpointDir, write_part
+from goodput.errors import DamagedError, UsageError
+from tests.support.ranks import on_ranks
+from tests.support.saving import Bench, flip_a_bit, restore
+
+
+def count_to(total, **options):
+    """Returns the step that it started from."""
+    count = torch.zeros(100)
+    run = goodput.attach({"count": count}, **options)
+    began = run.step
+    assert count.unique().tolist() == [began]
+    for _ in run.steps(total):
+        count += 1
+    return began
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_keep(alone, monkeypatch):
+    monkeypatch.setenv("GOODPUT_KEEP", "2")
+    assert [count_to(total) for total in (1, 2, 3, 4)] == [0, 1, 2, 3]
+    assert names(alone) == ["step-3", "step-4"]
+
+
+def test_a_milestone_outlives_keep_and_a_later_keep_every(alone, monkeypatch):
+    monkeypatch.setenv("GOODPUT_KEEP", "1")
+    for total, keep_every in enumerate(["6h", "0.001ms", "6h", "6h"], 1):
+        monkeypatch.setenv("GOODPUT_KEEP_EVERY", keep_every)
+        count_to(total)
+    assert names(alone) == ["step-2", "step-4"]
+
+
+def stamp(step, epoch=1, **fields):
+    return Stamp(step=step, world_size=1, run="run", epoch=epoch, attempt=0, **fields)
+
+
+def test_milestones_are_keep_every_apart():
+    stamps = []
+    for hour in range(1, 20):
+        stamps.append(stamp(hour, time=hour, milestone=is_milestone(hour, stamps, 0, 6)))
+        stamps = [each for each in stamps if each not in expired(stamps, stamps[-1], 2)]
+    assert [each.step for each in stamps] == [6, 12, 18, 19]
+
+
+def test_a_replaced_leader_neither_prunes_nor_overwrites(bench):
+    assert expired([stamp(1), stamp(2, epoch=2), stamp(3)], stamp(3), 1) == []
+    bench.attach({}).checkpoint(4, epoch=2)
+    with pytest.raises(DamagedError, match="a later leader has already written step 4"):
+        bench.checkpoint(4, epoch=1)
+    assert verify_checkpoint(bench.checkpoints.folder(4)).epoch == 2
+
+
+def test_a_loss_that_is_not_finite_suspends_pruning(alone, monkeypatch):
+    monkeypatch.setenv("GOODPUT_KEEP", "1")
+    count_to(1)
+    run = goodput.attach({"count": torch.zeros(100)})
+    for _ in run.steps(2):
+        run.record(loss=float("nan"))
+    assert names(alone) == ["step-1", "step-2"]
+
+
+def test_damage_falls_back_and_says_so_and_keeps_the_evidence(alone, capsys):
+    for total in (1, 2, 3):
+        count_to(total)
+    flip_a_bit(alone / "step-3" / "ranks" / "rank-00000.safetensors")
+    (alone / "step-2" / "shard-00000.safetensors").unlink()
+    assert count_to(3) == 1
+    said = capsys.readouterr().err
+    assert "step-3 is damaged (count in ranks/rank-00000.safetensors does not match its checksum)" in said
+    assert "step-2 is damaged (shard-00000.safetensors is missing)" in said
+    assert names(alone) == ["step-1", "step-2.damaged-4", "step-3", "step-3.damaged-4"]
+
+
+def test_with_nothing_intact_it_stops_every_time(alone):
+    count_to(1)
+    (alone / "step-1" / "manifest.json").unlink()
+    for _ in range(2):
+        with pytest.raises(DamagedError, match=r"no intact checkpoint is left .* not starting from scratch"):
+            count_to(2)
+
+
+def test_resume_from_applies_once_and_leaves_its_source_alone(alone, tmp_path, monkeypatch):
+    count_to(5, run_dir=tmp_path / "other")
+    monkeypatch.setenv("GOODPUT_RESUME_FROM", str(tmp_path / "other"))
+    assert [count_to(7), count_to(8)] == [5, 7]
+    assert names(tmp_path / "other" / "checkpoints") == ["step-5"]
+
+
+def test_resume_from_an_earlier_step_of_the_same_run_sets_the_later_ones_aside(alone, monkeypatch):
+    for total in (1, 2, 9):
+        count_to(total)
+    monkeypatch.setenv("GOODPUT_RESUME_FROM", str(alone / "step-2"))
+    assert [count_to(3), count_to(4)] == [2, 3]
+    assert "step-9.superseded-4" in names(alone)
+
+
+def test_a_mistyped_resume_from_is_refused_and_then_forgotten(alone, tmp_path, monkeypatch):
+    count_to(2)
+    monkeypatch.setenv("GOODPUT_RESUME_FROM", str(tmp_path / "typo"))
+    with pytest.raises(UsageError, match="typo does not exist"):
+        count_to(3)
+    monkeypatch.delenv("GOODPUT_RESUME_FROM")
+    assert count_to(3) == 2
+
+
+def test_a_commit_with_a_rank_missing_is_refused(bench):
+    bench.attach({}).snapshot()
+    of_two = Stamp(step=1, world_size=2, run="run", epoch=1, attempt=0)
+    write_part(bench.checkpoints.staging(of_two), {0: bench.newest()})
+    with pytest.raises(DamagedError, match="rank 1 wrote no files"):
+        bench.checkpoints.commit(of_two, 0, 1)
+    assert bench.checkpoints.steps() == []
+
+
+def test_everything_is_synced_before_the_rename_and_the_rename_before_the_prune(bench, monkeypatch):
+    bench.attach({}).checkpoint(1)
+    seen, fsync = [], os.fsync
+
+    def note(fd):
+        seen.append((os.fstat(fd).st_ino, bench.checkpoints.steps()))
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", note)
+    folder = bench.checkpoint(2)
+    assert {inode for inode, steps in seen if steps == [1]} == {p.stat().st_ino for p in (folder, *folder.rglob("*"))}
+    assert seen[-1] == (folder.parent.stat().st_ino, [2, 1])
+
+
+def interrupt_each_operation(folder, step, harm):
+    """With keep=1, save `step` over step 1, in forks that come to harm one file operation later each time."""
+    for position in itertools.count():
+        count = torch.ones(100)
+        bench = Bench(folder / str(position)).attach({"count": count})
+        bench.checkpoint(1)
+        count.fill_(step)
+        if (child := os.fork()) == 0:
+            operations, stored = itertools.count(), str(bench.checkpoints.path)
+
+            def strike(event, args, operations=operations, position=position, stored=stored):
+                touches = event in ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")
+                if touches and (stored in str(args[0]) or event != "open") and next(operations) == position:
+                    if harm == "kill":
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    raise OSError(errno.ENOSPC, "No space left on device")
+
+            sys.addaudithook(strike)
+            try:
+                bench.checkpoint(step)
+                bench.checkpoints.prune(bench.stamp, 1)
+            finally:
+                os._exit(next(operations) > position)
+        unharmed = os.waitpid(child, 0)[1] == 0
+        checkpoints = CheckpointDir(bench.checkpoints.path)
+        checkpoints.clear_leftovers()
+        assert checkpoints.steps(), f"nothing is left after operation {position}"
+        for found in checkpoints.steps():
+            assert restore(checkpoints.folder(found), {"count": count})["count"].unique().tolist() == [found]
+        assert not list(checkpoints.path.glob(".*"))
+        shutil.rmtree(bench.folder)
+        if unharmed:
+            return position
+
+
+@pytest.mark.parametrize(("step", "harm"), [(2, "kill"), (1, "kill"), (2, "full"), (1, "full")])
+def test_a_whole_checkpoint_survives_harm_at_every_stage_of_a_save(tmp_path, step, harm):
+    assert on_ranks(1, interrupt_each_operation, tmp_path, step, harm)[0] > 20

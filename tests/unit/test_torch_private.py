@@ -1,0 +1,97 @@
+"""Each private name of torch's that we lean on still does what we take it to."""
+
+import json
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint import state_dict as dcp_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from goodput import torch_private as private
+from tests.support.ranks import on_ranks
+
+
+def test_copies_and_joins():
+    sources, targets = [torch.arange(3.0), torch.ones(2, 2)], [torch.zeros(3), torch.zeros(2, 2)]
+    private.copy_all(targets, sources)
+    assert private.concatenate(targets).tolist() == [0, 1, 2, 1, 1, 1, 1]
+
+
+def test_wrappers_are_seen_through_and_a_users_hooks_are_not():
+    layer = nn.BatchNorm1d(2)
+    layer.register_buffer("scratch", torch.ones(1), persistent=False)
+    parameters, buffers, children = private.module_tables(layer)
+    assert (list(parameters), children) == (["weight", "bias"], {})
+    assert [name for name in buffers if not private.is_persistent(layer, name)] == ["scratch"]
+    for wrapper in (torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)):
+        assert getattr(wrapper, private.wrapped_attribute(wrapper)) is layer
+    assert private.module_saves_plainly(layer) and private.module_loads_plainly(layer)
+
+    layer.register_state_dict_post_hook(lambda *_: None)
+    layer.register_load_state_dict_pre_hook(lambda *_: None)
+    layer.register_state_dict_pre_hook(print)
+    assert not private.module_saves_plainly(layer) and not private.module_loads_plainly(layer)
+    assert list(private.state_dict_pre_hooks(layer)) == [print]
+
+
+def test_optimizers():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    assert private.optimizer_loads_plainly(optimizer)
+    optimizer.register_load_state_dict_post_hook(print)
+    assert not private.optimizer_loads_plainly(optimizer)
+    assert callable(getattr(dcp_state_dict, private.PRIMING_FUNCTION))
+
+
+def test_a_loader_is_neither_started_by_a_snapshot_nor_draws_a_seed_when_it_resumes():
+    loader, resumed = (StatefulDataLoader(range(4)) for _ in range(2))
+    assert private.is_stateful_loader(loader)
+    assert private.loader_state(loader) == {} and not private.loader_has_started(loader)
+    next(iter(loader))
+    resumed.load_state_dict(private.loader_state(loader))
+    private.resume_without_drawing(resumed)
+    before = torch.get_rng_state()
+    assert next(iter(resumed)).item() == 1
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_running_profiler_is_seen():
+    assert not private.is_profiling()
+    with torch.profiler.profile():
+        assert private.is_profiling()
+
+
+def in_a_group():
+    private.default_store().set(f"rank-{dist.get_rank()}", "here")
+    dist.new_group([0, 1], timeout=timedelta(seconds=99))
+    dist.all_reduce(torch.ones(1))
+    mesh, model = init_device_mesh("cpu", (2,)), nn.Linear(1, 1)
+    tensor = distribute_tensor(torch.arange(5.0), mesh, [Shard(0)])
+    entries = [entry for dump in private.flight_recorder_dumps() for entry in json.loads(dump).get("entries", [])]
+    return {
+        "peer": private.default_store().get("rank-1"),
+        "shard": [shard.tolist() for shard in (private.local_shard(tensor), *private.local_shards([tensor]))],
+        "offsets": private.shard_offsets(tensor.shape, mesh, tensor.placements),
+        "boxes": private.shards_are_boxes(mesh, tensor.placements),
+        "groups": list(private.process_groups().values())[:2],
+        "recorded": any("all_reduce" in entry["profiling_name"] for entry in entries),
+        "timeout": private.collective_timeout(),
+        "synchronised": len(private.synchronised_parameters(nn.parallel.DistributedDataParallel(model))),
+    }
+
+
+def test_process_groups_and_dtensors():
+    assert on_ranks(2, in_a_group)[1] == {
+        "peer": b"here",
+        "shard": [[3, 4], [3, 4]],
+        "offsets": (3,),
+        "boxes": True,
+        "groups": [[0, 1], [0, 1]],
+        "recorded": True,
+        "timeout": 1800,
+        "synchronised": 2,
+    }
