@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-ALL = ("recovery", "overhead", "hangs", "commands", "checkpoints", "failover", "scale", "analysis")
-ALL += ("kernels", "traces", "reports")
+ALL = ["recovery", "overhead", "hangs", "commands", "checkpoints", "failover", "scale", "analysis"]
+ALL += ["kernels", "traces", "reports"]
 
 for name in sys.argv[1:] or ALL:
     print(f"\n## {name}\n", flush=True)

@@ -12,8 +12,9 @@ from statistics import median
 
 import psutil
 
-from benchmarks.namespaces import ENVIRONMENT, Network, signal_tree
+from benchmarks.namespaces import ENVIRONMENT, Network
 from benchmarks.outside import PATIENCE, Steps, command, print_table
+from goodput.drill.faults import signal_tree
 from goodput.ledger.events import Resumed
 from goodput.ledger.files import read_events
 from goodput.rundir import RunDir

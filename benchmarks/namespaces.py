@@ -1,13 +1,9 @@
 """Machines on one host: network namespaces on a private bridge, each with its own name and /dev/shm. Needs root."""
 
-import contextlib
 import os
-import signal
 import subprocess
 import uuid
 from pathlib import Path
-
-import psutil
 
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "eth0", "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 _BOOT = 'mount -t tmpfs tmpfs /dev/shm && mount --bind "$0" /etc/hosts && hostname "$1" && shift && exec "$@"'
@@ -57,16 +53,6 @@ class Network:
 
     def _on(self, name: str, command: str, stdin: str = "") -> None:
         _run([*self._inside(name), *command.split()], stdin)
-
-
-def signal_tree(pid: int, number: int) -> None:
-    """Signal a process and all that it started. They are frozen first, so that none sees another go."""
-    root = psutil.Process(pid)
-    tree = [root, *root.children(recursive=True)]
-    for each in (signal.SIGSTOP, number):
-        for process in tree:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(each)
 
 
 def _run(words: list[str], stdin: str = "") -> None:

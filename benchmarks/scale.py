@@ -23,7 +23,8 @@ from torch.distributed import Store
 
 from benchmarks.outside import print_table
 from goodput.harness import messages as m
-from goodput.harness.job import Job, parse
+from goodput.harness.command_line import parse
+from goodput.harness.job import Job
 from goodput.harness.membership import Membership
 from goodput.harness.rendezvous import Rendezvous, interface_for
 from goodput.rundir import RunDir

@@ -3,8 +3,12 @@
 import contextlib
 import re
 import sys
+from contextvars import ContextVar
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+speaker = ContextVar("speaker", default="")
+"""Goes before each message. One agent speaks for its job and for the replicas that it hosts."""
 
 
 def printable(text: str) -> str:
@@ -17,7 +21,7 @@ def say(message: str) -> None:
     # Start on a clean line even if a worker's progress bar holds this one.
     clear = "\r\x1b[K" if sys.stderr.isatty() else ""
     with contextlib.suppress(OSError):  # a closed terminal must not end the job
-        sys.stderr.write(f"{clear}goodput: {printable(message)}\n")
+        sys.stderr.write(f"{clear}goodput: {speaker.get()}{printable(message)}\n")
         sys.stderr.flush()
 
 

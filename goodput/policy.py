@@ -9,6 +9,9 @@ FRUITLESS_RESTARTS = 3
 # Where no step counter can show progress, an attempt that lasts this long has made some.
 LONG_ATTEMPT = 600.0
 STRIKES = 3
+# A replica that fails this soon after its start has done so quickly, and may so often in a row.
+QUICKLY, QUICK_FAILURES = 60.0, 10
+_BACK_OFF, _LONGEST_BACK_OFF = 0.25, 30.0
 NON_FINITE_LOSS = "non_finite_loss"
 
 
@@ -78,6 +81,7 @@ class Decision:
     check: bool = False
     """They are checked before they work again."""
     cold: bool = False
+    delay: float = 0.0
 
 
 def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_restarts: int | None) -> Decision:
@@ -122,6 +126,28 @@ def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_resta
     suspect = fault.cause == "replicas_differ" or after.blamed[-2:] == (*fault.nodes, *fault.nodes)
     reason = "rolling back" if fault.kind == "corruption" else "restarting"
     return Decision("restart", reason, after, check=suspect and nodes.can_shrink, cold=suspect_fork)
+
+
+def decide_for_replica(fault: Fault, reach: Reach, history: History, max_restarts: int | None) -> Decision:
+    """A replica has no spare, and its input differs each time. So it is restarted, less eagerly as it keeps failing."""
+    quick = history.fruitless + 1 if reach.seconds < QUICKLY else 1
+    after = History(restarts=history.restarts + 1, fruitless=quick)
+    suspect_fork = reach.warm and reach.step is None and fault.raised
+    if fault.cause == "exit_hang":
+        return Decision("none", "its work is done, so it has been ended", history)
+    if fault.kind == "node_lost":
+        return Decision("replace_node", "the replica starts again here", history)
+    if max_restarts is not None:
+        if history.restarts >= max_restarts:
+            return Decision("stop", f"giving it up: max_restarts {max_restarts} is used up", after)
+    elif fault.remedy == "stop" and reach.step is None and not suspect_fork:
+        return Decision("stop", "giving it up: a restart cannot help", after)
+    elif quick > QUICK_FAILURES:
+        return Decision("stop", f"giving it up: {QUICK_FAILURES} restarts in a row each lasted under a minute", after)
+    delay = min(_BACK_OFF * 2.0 ** min(quick - 2, 16), _LONGEST_BACK_OFF) if quick > 1 else 0.0
+    return Decision(
+        "restart", f"restarting in {delay:g} s" if delay else "restarting", after, cold=suspect_fork, delay=delay
+    )
 
 
 def _may_be_the_node(fault: Fault) -> bool:

@@ -7,6 +7,8 @@ ledger/             one file for each epoch
 logs/               the workers' stderr
 checkpoints/        unless --checkpoint-dir puts them elsewhere
 snapshots/          only what did not fit in memory
+roles/<NAME>/<N>/   a run directory of its own for each replica of the roles after the first
+weights/            where the trainer's published weights are
 """
 
 import contextlib
@@ -16,7 +18,7 @@ import secrets
 import shutil
 import struct
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +27,7 @@ import msgspec
 from goodput.console import say
 from goodput.errors import UsageError
 from goodput.ledger.books import Books
-from goodput.ledger.files import ledger_file, read_events
+from goodput.ledger.files import LedgerReader, ledger_file
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -92,6 +94,17 @@ class RunDir:
     def requests(self) -> Path:
         return self.path / "requests"
 
+    @property
+    def roles(self) -> Path:
+        return self.path / "roles"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    def replica(self, role: str, index: int) -> "RunDir":
+        return RunDir(self.roles / role / str(index))
+
     def create(self) -> str:
         """Make the run unless it exists, and return its id. Any number of agents may race to."""
         with self._writing():
@@ -140,10 +153,12 @@ class RunDir:
             return Leadership(epoch, self._publish(self.epoch_file(epoch), msgspec.json.encode(holder), 0o666))
         return None
 
-    def lead_alone(self, node: str) -> Leadership:
+    def lead_alone(self, node: str, *, whoever_has_it: bool = False) -> Leadership:
         """Take the next epoch for a job that has no other agents."""
         newest = self.newest_epoch()
-        if not self.is_held(newest) and (taken := self.take_epoch(newest + 1, Holder(node, os.getpid()))):
+        if (whoever_has_it or not self.is_held(newest)) and (
+            taken := self.take_epoch(newest + 1, Holder(node, os.getpid()))
+        ):
             return taken
         raise self.in_use()
 
@@ -161,13 +176,7 @@ class RunDir:
             Path(shutil.copyfile(path, path.with_suffix(".sealed"))).replace(path)
 
     def read_books(self) -> Books:
-        books = Books()
-        try:
-            for event in read_events(self.ledger, on_damage=say):
-                books.apply(event)
-        except OSError as error:
-            raise UsageError(f"cannot read {error.filename} ({error.strerror})") from error
-        return books
+        return _LiveBooks(self).read()
 
     def books_for_report(self) -> Books:
         if not any(self.ledger.glob("*.jsonl")):
@@ -176,6 +185,7 @@ class RunDir:
         books = self.read_books()
         if books.status == "running" and not live:
             books.status = "failed"  # its leader was killed before it could say so
+        books.replicas = ReplicaBooks(self).read(books.roles[1:])
         return books
 
     @staticmethod
@@ -203,3 +213,39 @@ class RunDir:
             raise UsageError(
                 f"cannot write to the run directory {self.path} ({error.strerror}); choose another --run-dir"
             ) from error
+
+
+class _LiveBooks:
+    """A run's books, of which each reading takes in only the new events."""
+
+    def __init__(self, run_dir: RunDir) -> None:
+        self._books, self._reader = Books(), LedgerReader(run_dir.ledger, on_damage=say)
+
+    def read(self) -> Books:
+        try:
+            for event in self._reader.read():
+                self._books.apply(event)
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename} ({error.strerror})") from error
+        return self._books
+
+
+class ReplicaBooks:
+    def __init__(self, job: RunDir) -> None:
+        self._job = job
+        self._live: dict[RunDir, _LiveBooks] = {}
+
+    def read(self, roles: Iterable[str]) -> dict[str, dict[int, Books]]:
+        """By role and replica. One that has not started is left out."""
+        found: dict[str, dict[int, Books]] = {}
+        for role in roles:
+            indices = sorted(int(path.name) for path in (self._job.roles / role).glob("*") if path.name.isdecimal())
+            read = {index: self._read(self._job.replica(role, index)) for index in indices}
+            if started := {index: books for index, books in read.items() if books.began}:
+                found[role] = started
+        return found
+
+    def _read(self, run_dir: RunDir) -> Books:
+        if run_dir not in self._live:
+            self._live[run_dir] = _LiveBooks(run_dir)
+        return self._live[run_dir].read()

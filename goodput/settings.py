@@ -10,17 +10,19 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from goodput.errors import UsageError
 from goodput.units import parse_amount, parse_duration, parse_size
 
+T = TypeVar("T")
+
 MAX_CONFIG_BYTES = 1 << 20
 
 
-def _whole(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
+def whole(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not re.fullmatch(r"[0-9]{1,10}", text) or not lowest <= int(text) <= highest:
             bounds = f"{lowest} or more" if highest == 2**31 else f"from {lowest} to {highest}"
@@ -30,7 +32,7 @@ def _whole(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
     return parse
 
 
-def _positive_duration(text: str) -> float:
+def positive_duration(text: str) -> float:
     if (seconds := parse_duration(text)) <= 0:
         raise ValueError("expected a duration above zero")
     return seconds
@@ -40,7 +42,7 @@ def _cadence(text: str) -> int | None:
     if text.lower() == "auto":
         return None
     try:
-        return _whole(1)(text)
+        return whole(1)(text)
     except ValueError:
         raise ValueError("expected auto, or a number of steps") from None
 
@@ -58,7 +60,9 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - Path.expanduser raises for `~nobody`
 
 
-def _url(text: str) -> str:
+def _url(text: str) -> str | None:
+    if text.lower() == "none":
+        return None
     if not re.fullmatch(r"https?://[^\s/]+\S*", text, re.IGNORECASE):
         raise ValueError("expected a URL that starts with http:// or https://")
     return text
@@ -101,35 +105,35 @@ class Settings:
         "(default: half of the node's or cgroup's memory)",
     )
     checkpoint_every: float = _setting(parse_duration, "DURATION", "cadence of checkpoints", "10m")
-    keep: int = _setting(_whole(1), "N", "how many of the newest checkpoints to keep", "3")
+    keep: int = _setting(whole(1), "N", "how many of the newest checkpoints to keep", "3")
     keep_every: float = _setting(
-        _positive_duration, "DURATION", "also keep for good one checkpoint in each DURATION", "6h"
+        positive_duration, "DURATION", "also keep for good one checkpoint in each DURATION", "6h"
     )
     resume_from: Path | None = _setting(
         _path, "PATH", "start from this checkpoint or DCP folder: once, not at each restart"
     )
     max_restarts: int | None = _setting(
-        _whole(0),
+        whole(0),
         "N",
         "one budget for the whole job; planned stops spend none "
         "(default: stop after 3 restarts in a row that reach no new highest step)",
     )
     hang_timeout: float | None = _setting(
-        _positive_duration,
+        positive_duration,
         "DURATION",
         "how long ranks may sit idle with no progress (default: learned, at least 30s)",
     )
-    hang_ceiling: float = _setting(_positive_duration, "DURATION", "the same for ranks that look busy", "30m")
-    startup_timeout: float = _setting(_positive_duration, "DURATION", "the same for the time to the first step", "30m")
+    hang_ceiling: float = _setting(positive_duration, "DURATION", "the same for ranks that look busy", "30m")
+    startup_timeout: float = _setting(positive_duration, "DURATION", "the same for the time to the first step", "30m")
     signatures: Path | None = _setting(_path, "FILE", "your own table of failure causes, in YAML")
-    node_multiple: int = _setting(_whole(1), "K", "with --nnodes MIN:MAX, use a multiple of K nodes", "1")
+    node_multiple: int = _setting(whole(1), "K", "with --nnodes MIN:MAX, use a multiple of K nodes", "1")
     node_name: str | None = _setting(
         _name,
         "NAME",
         "agents with different names are different nodes (default: Slurm's name, else the host's)",
     )
     metrics_port: int | None = _setting(
-        _whole(0, 65535), "PORT", "port of the Prometheus endpoint /metrics (default: a free one)"
+        whole(0, 65535), "PORT", "port of the Prometheus endpoint /metrics (default: a free one)"
     )
     metrics_host: str | None = _setting(
         _name, "HOST", "address that it listens on (default: loopback for a one-node job, else all)"
@@ -138,7 +142,7 @@ class Settings:
         _path, "DIR", "where to write targets for Prometheus's file_sd (default: RUN_DIR/prometheus)"
     )
     gpu_hour_price: float | None = _setting(parse_amount, "PRICE", "what a GPU costs for an hour, for the report")
-    webhook: str | None = _setting(_url, "URL", "post each incident there, as JSON")
+    webhook: str | None = _setting(_url, "URL|none", "post each incident there, as JSON")
     flops_per_step: float | None = _setting(
         parse_amount, "FLOPS", "of the whole job, for the MFU of a script that does not give them"
     )
@@ -171,6 +175,14 @@ class Given:
     text: str
     place: str
 
+    def parsed(self, parse: Callable[[str], T]) -> T:
+        try:
+            if not self.text.strip():
+                raise ValueError("expected a value")
+            return parse(self.text.strip())
+        except ValueError as error:
+            raise UsageError(f"{self.place} is {self.text[:80]!r}: {error}") from error
+
 
 def from_environment(environ: Mapping[str, str]) -> dict[str, Given]:
     variables = {name: variable_of(name) for name in FIELDS}
@@ -178,25 +190,46 @@ def from_environment(environ: Mapping[str, str]) -> dict[str, Given]:
 
 
 def from_file(path: Path, known: Collection[str]) -> dict[str, Given]:
-    """The keys of a YAML file, which may be spelt with `-` or `_` and in any letter case."""
-    given: dict[str, Given] = {}
-    for key, value in _read_mapping(path):
-        place = f"{path}:{key.start_mark.line + 1}"
-        name = str(key.value).strip().lower().lstrip("-").replace("-", "_")
+    """The settings in a YAML file. Its `roles` are for `roles.read_roles`."""
+    found = keyed(path, read_mapping(path), [*known, "roles"], "goodput run --help lists the settings")
+    return {name: Given(text_of(node, where), where) for name, (node, where) in found.items() if name != "roles"}
+
+
+def keyed(
+    path: Path, pairs: list[tuple[yaml.Node, yaml.Node]], known: Collection[str], hint: str
+) -> dict[str, tuple[yaml.Node, str]]:
+    """Each value that is not null, and where it stands. Keys may be spelt with `-` or `_`, in any letter case."""
+    found: dict[str, tuple[yaml.Node, str]] = {}
+    for key, value in pairs:
+        place, name = place_of(path, key), name_of(key)
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]}?" if close else "goodput run --help lists the settings"
-            raise UsageError(f"{place}: unknown key {str(key.value)[:80]!r}; {hint}")
-        if name in given:
+            remedy = f"did you mean {close[0]}?" if close else hint
+            raise UsageError(f"{place}: unknown key {key.value[:80] if name else ''!r}; {remedy}")
+        if name in found:
             raise UsageError(f"{place}: {name} is set a second time; keep one")
-        if not isinstance(value, yaml.ScalarNode):
-            raise UsageError(f"{place}: {name} takes a single value, not a list or a mapping")
         if not value.tag.endswith(":null"):
-            given[name] = Given(value.value, f"{place}: {name}")
-    return given
+            found[name] = value, f"{place}: {name}"
+    return found
 
 
-def _read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+def name_of(key: yaml.Node) -> str:
+    return key.value.strip().lower().lstrip("-").replace("-", "_") if isinstance(key.value, str) else ""
+
+
+def place_of(path: Path, node: yaml.Node) -> str:
+    return f"{path}:{node.start_mark.line + 1}"
+
+
+def text_of(node: yaml.Node, where: str) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise UsageError(f"{where} takes a single value, not a list or a mapping")
+    if "\0" in node.value:
+        raise UsageError(f"{where} has a NUL character")
+    return str(node.value)
+
+
+def read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
@@ -219,13 +252,5 @@ def _read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
 
 def resolve(*sources: Mapping[str, Given]) -> Settings:
     """Settings from sources in falling order of priority."""
-    values = {}
-    for name, field in FIELDS.items():
-        if given := next((source[name] for source in sources if name in source), None):
-            try:
-                if not given.text.strip():
-                    raise ValueError("expected a value")
-                values[name] = field.metadata["parse"](given.text.strip())
-            except ValueError as error:
-                raise UsageError(f"{given.place} is {given.text[:80]!r}: {error}") from error
-    return Settings(**values)
+    chosen = {name: given for source in reversed(sources) for name, given in source.items()}
+    return Settings(**{name: chosen[name].parsed(FIELDS[name].metadata["parse"]) for name in FIELDS if name in chosen})

@@ -1,12 +1,13 @@
 """How a run stands now: from its ledger, and from `nodes.json`, which the leader keeps up to date."""
 
 import contextlib
-import uuid
 
 import msgspec
 
+from goodput.ledger.books import runtime_goodput
 from goodput.ledger.events import NodeState, Status
 from goodput.ledger.summary import Goodput, IncidentSummary
+from goodput.publish import publish
 from goodput.rundir import RunDir
 
 _INCIDENTS_SHOWN = 5
@@ -27,6 +28,12 @@ class Roster(msgspec.Struct, frozen=True):
     """The spares whose fork servers are ready."""
 
 
+class RoleStatus(msgspec.Struct):
+    replicas: int
+    up: int
+    runtime_goodput: float
+
+
 class RunStatus(msgspec.Struct, kw_only=True):
     """The shape of `goodput status --format json`."""
 
@@ -39,6 +46,7 @@ class RunStatus(msgspec.Struct, kw_only=True):
     checkpoint_step: int | None
     incidents: list[IncidentSummary]
     metrics_url: str | None
+    roles: dict[str, RoleStatus]
 
 
 def read_status(run_dir: RunDir) -> RunStatus:
@@ -54,14 +62,16 @@ def read_status(run_dir: RunDir) -> RunStatus:
         checkpoint_step=books.checkpoint.step if books.checkpoint else None,
         incidents=books.incidents[-_INCIDENTS_SHOWN:],
         metrics_url=roster.metrics_url if live else None,
+        roles={
+            name: RoleStatus(len(each), sum(one.is_up and live for one in each), runtime_goodput(each))
+            for name, each in books.by_role().items()
+        },
     )
 
 
 def write_roster(run_dir: RunDir, roster: Roster) -> None:
-    draft = run_dir.path / f".nodes-{uuid.uuid4().hex}"
     with contextlib.suppress(OSError):
-        draft.write_bytes(msgspec.json.encode(roster))
-        draft.replace(run_dir.path / "nodes.json")
+        publish(run_dir.path / "nodes.json", msgspec.json.encode(roster))
 
 
 def read_roster(run_dir: RunDir) -> Roster:

@@ -13,6 +13,7 @@ import msgspec
 
 from goodput.console import plural
 from goodput.errors import GoodputError, UsageError
+from goodput.publish import publish
 from goodput.rundir import RunDir
 from goodput.status import read_roster
 
@@ -85,7 +86,7 @@ def take_requests(run_dir: RunDir) -> list[Request]:
 
 def answer(run_dir: RunDir, request: Profile, outcome: Answer) -> None:
     with contextlib.suppress(OSError, ValueError):
-        _publish(run_dir.requests / f"answer-{uuid.UUID(request.name).hex}", outcome)
+        publish(run_dir.requests / f"answer-{uuid.UUID(request.name).hex}", msgspec.json.encode(outcome))
 
 
 def _check_is_live(run_dir: RunDir, verb: str) -> None:
@@ -98,19 +99,13 @@ def _requesting(run_dir: RunDir, request: Request) -> Iterator[None]:
     path = run_dir.requests / f"request-{uuid.uuid4().hex}"
     try:
         run_dir.requests.mkdir(exist_ok=True)
-        _publish(path, request)
+        publish(path, msgspec.json.encode(request))
     except OSError as error:
         raise UsageError(f"cannot write to {run_dir.path} ({error.strerror}); is this your run?") from error
     try:
         yield
     finally:
         path.unlink(missing_ok=True)  # or a later launch would find it
-
-
-def _publish(path: Path, value: object) -> None:
-    draft = path.with_name(f".{path.name}")
-    draft.write_bytes(msgspec.json.encode(value))
-    draft.rename(path)
 
 
 def _until(run_dir: RunDir, done: Callable[[], bool]) -> None:

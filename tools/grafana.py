@@ -137,6 +137,15 @@ def job() -> Sections:
             ).span(16),
             alerts(RUN),
         ],
+        "RL and roles": [
+            lines("Goodput by role", "Runtime goodput.", RATIO, {"{{role}}": own("role_runtime_ratio")}),
+            lines("Replicas up", "Running now.", "none", {"{{role}}": own("role_replicas_up")}),
+            bars("RL time", "Summed over replicas.", "s", "{{activity}}", last(own("rl_seconds"))),
+            lines("Rollouts", "A second.", "short", {"{{fate}}": rate(own("rl_rollouts_total"))}).span(6),
+            lines("Reward", "Of the newest steps.", "none", {"reward": own("rl_reward")}).span(6),
+            lines("Staleness", "Steps by which rollouts lag.", "none", {"steps": own("rl_staleness_steps")}).span(6),
+            lines("Log-prob gap", "Sampler against trainer.", "none", {"gap": own("rl_logprob_gap")}).span(6),
+        ],
     }
 
 

@@ -2,6 +2,7 @@
 
     owner.json                whose it is; locked while that agent lives
     rank-<R>-slot-<K>/        the three files of one rank; its JSON file is written last, and marks it whole
+    weights/                  more such slots, with the weights that a trainer has published
 
 Slots that do not fit in memory have the same names in an overflow folder under the run directory.
 """
@@ -29,6 +30,7 @@ from goodput.rundir import RunDir, try_lock
 SLOTS = 3
 # With peers, the newest snapshot that they all have a copy of must stay as well.
 SLOTS_WITH_PEERS = 4
+WEIGHTS = "weights"
 SHARED_MEMORY = Path("/dev/shm")
 _ABANDONED_AFTER = 7 * 86400
 _ROOM_FOR_CONTROL_FILES = 8 << 20

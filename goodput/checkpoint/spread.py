@@ -132,7 +132,7 @@ def unclaimed(keys: Set[str], held: Set[str], world: World, exchange: str) -> se
     store = dist.PrefixStore(exchange, torch_private.default_store())
 
     def union(name: str, mine: Set[str]) -> set[str]:
-        store.append(name, msgspec.json.encode(sorted(mine)).decode() + "\n" if mine else "")
+        store.append(name, msgspec.json.encode(sorted(mine)).decode() + "\n" if mine else "")  # type: ignore[attr-defined]
         if store.add(f"{name}/ranks", 1) == world.size:
             store.set(f"{name}/all", "")
         store.wait([f"{name}/all"])

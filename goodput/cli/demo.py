@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from goodput.dashboards.text import render
+from goodput.drill import demo
 from goodput.errors import UsageError
-from goodput.harness.demo import run_demo
 from goodput.rundir import RunDir
 
 _LEAST_TEXT_BYTES = 1024
@@ -20,11 +20,14 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--data", metavar="FILE", type=Path, help="text to train on (default: Python's own library)")
     parser.add_argument("--steps", metavar="N", type=int, default=900, help="(default: %(default)s)")
+    parser.add_argument("--rl", action="store_true", help="run asynchronous GRPO instead, and break each of its roles")
     parser.add_argument("--spares", metavar="N", type=int, default=1, help="with 0, no node is lost (default: 1)")
     parser.add_argument("--run-dir", metavar="DIR", type=Path, help="(default: new, under ./goodput-runs/)")
     args = parser.parse_args(argv)
     if args.steps < 1 or not 0 <= args.spares <= _MOST_SPARES:
         raise UsageError(f"--steps must be 1 or more, and --spares from 0 to {_MOST_SPARES}")
+    if args.rl and args.data:
+        raise UsageError("--rl makes up its own prompts, and takes no --data")
     if args.data:
         _check_text(args.data)
 
@@ -32,7 +35,7 @@ def main(argv: list[str]) -> int:
     run_dir.create()
     if run_dir.is_held(run_dir.newest_epoch()):
         raise run_dir.in_use()
-    code = run_demo(run_dir, args.steps, args.data, args.spares)
+    code = demo.grpo(run_dir, args.steps) if args.rl else demo.pretraining(run_dir, args.steps, args.data, args.spares)
     print(f"\n{render(run_dir.books_for_report().summary())}")
     return code
 

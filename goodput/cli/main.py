@@ -16,6 +16,7 @@ from goodput.errors import GoodputError
 COMMANDS = {
     "run": "launch a job, in place of torchrun",
     "demo": "train a small model, break it, recover, and print the report",
+    "drill": "run your own job under each kind of fault, and say whether it recovers",
     "submit": "write a Slurm batch script for a job and its spares, and submit it",
     "status": "show a run's step, goodput, nodes and last incidents",
     "drain": "move a node's work to a spare at the next step",

@@ -22,18 +22,18 @@ def main(argv: list[str]) -> int:
     # c10d prints a C++ stack for each connection that drops, which here is routine. The level is read on import.
     quieted = "TORCH_CPP_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from goodput.harness import job, launch
+    from goodput.harness import command_line, launch
 
     if quieted:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
-    return launch.launch(job.parse(argv), began)
+    return launch.launch(command_line.parse(argv), began)
 
 
 def _help() -> argparse.ArgumentParser:
     """The real parser is torchrun's, and importing torch takes seconds."""
     parser = argparse.ArgumentParser(
         prog="goodput run",
-        usage="goodput run [flags] SCRIPT [args]",
+        usage="goodput run [flags] SCRIPT [args]\n       goodput run [flags] --config FILE_WITH_ROLES",
         description="Launch a job as torchrun would, and keep it going. Start one on each node.",
         epilog=_TORCHRUN,
         formatter_class=argparse.RawDescriptionHelpFormatter,

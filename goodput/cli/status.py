@@ -47,6 +47,9 @@ def _render(status: RunStatus) -> str:
     for node in status.nodes:
         detail = format_ranks(node.ranks) if node.ranks else "warm" if node.name in status.warm_spares else ""
         lines.append(f"  {node.name:<{width}}  {node.state:<7}  {detail}".rstrip())
+    lines += ["", "Roles"] if status.roles else []
+    for name, role in status.roles.items():
+        lines.append(f"  {name}: {role.up} of {role.replicas} up; runtime goodput {role.runtime_goodput:.1%}")
     lines += ["", "Last incidents"] if status.incidents else []
     for incident in status.incidents:
         where = f" on {', '.join(incident.nodes)}" if incident.nodes else ""

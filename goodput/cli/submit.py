@@ -9,6 +9,8 @@ from pathlib import Path
 
 from goodput import settings
 from goodput.errors import UsageError
+from goodput.harness.flags import leading_flags, spelt, takes_a_value
+from goodput.roles import read_roles
 from goodput.scheduler import exclude, sbatch, slurm
 
 _OTHER_FLAGS = """\
@@ -43,10 +45,10 @@ def main(argv: list[str]) -> int:
     if listed := [name for path in args.exclude_file for name in exclude.read(path)]:
         words.sbatch["exclude"] = exclude.merge(words.sbatch.get("exclude"), listed)
 
-    flags = [f"--{name}" if value is None else f"--{name}={value}" for name, value in words.run.items()]
+    flags = spelt(words.run.items())
     text = sbatch.script(
         int(size[2]) + args.spares,
-        {"job-name": Path(words.script[0]).stem} | words.sbatch,
+        {"job-name": Path(words.script[0] if words.script else words.run["config"] or "").stem} | words.sbatch,
         [sys.executable, "-m", "goodput", "run", f"--nnodes={args.nnodes}", *flags, *words.script],
         {slurm.DRAIN_VARIABLE: "1"} if args.drain_bad_nodes else {},
     )
@@ -83,42 +85,31 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sort(argv: list[str]) -> _Words:
-    from torch.distributed.run import get_args_parser  # takes seconds, which --help should not
-
-    # By name, whether each takes a value.
-    runs = {flag[2:]: action.nargs != 0 for action in get_args_parser()._actions for flag in action.option_strings}
-    runs |= {settings.flag_of(name)[2:]: True for name in (*settings.FIELDS, "config")}
-    words, rest = _Words(), list(argv)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        name, value = _name_and_value(word)
-        if value is None and (runs | _OWN).get(name, name not in sbatch.SWITCHES):
-            if not rest or rest[0].startswith("--"):
-                raise UsageError(f"{word} needs a value")
-            value = rest.pop(0)
-        if name in _OWN:
-            words.own.append(f"--{name}" if value is None else f"--{name}={value}")
-        else:
+    runs, short = takes_a_value(), sbatch.SHORT | {"m": "module", "h": "help"}
+    flags, script = leading_flags(argv, short, lambda name: (runs | _OWN).get(name, name not in sbatch.SWITCHES))
+    words = _Words(own=spelt(flag for flag in flags if flag[0] in _OWN), script=script)
+    for name, value in flags:
+        if name not in _OWN:
             (words.run if name in runs else words.sbatch)[name] = value
-    words.script = rest
     return words
-
-
-def _name_and_value(word: str) -> tuple[str, str | None]:
-    if word.startswith("--"):
-        name, equals, value = word[2:].partition("=")
-        return name.replace("_", "-"), value if equals else None
-    if (long := (sbatch.SHORT | {"m": "module", "h": "help"}).get(word[1:2])) is None:
-        raise UsageError(f"unknown flag {word[:2]}; use its long name")
-    return long, word[2:] or None
 
 
 def _check(words: _Words) -> None:
     """Find now what would otherwise be found after hours in the queue."""
-    if not words.script:
-        raise UsageError("no script was given; the usage is: goodput submit [flags] SCRIPT [args]")
-    is_file = not words.run.keys() & {"module", "no-python"}
-    if is_file and not Path(words.sbatch.get("chdir") or "", words.script[0]).exists():
-        raise UsageError(f"cannot run {words.script[0]}: there is no such file")
+    folder, config = Path(words.sbatch.get("chdir") or ""), words.run.get("config")
+    roles = read_roles(folder / config) if config else []
+    if bool(roles) == bool(words.script):
+        raise UsageError(
+            f"{config} names the roles' scripts, so give no other"
+            if roles
+            else "no script was given; the usage is: goodput submit [flags] SCRIPT [args]"
+        )
+    scripts = {f"{role.place}: ": role.script for role in roles}
+    if not roles and not words.run.keys() & {"module", "no-python"}:
+        scripts[""] = words.script[0]
+    for place, script in scripts.items():
+        if script and not (folder / script).exists():
+            raise UsageError(f"{place}cannot run {script}: there is no such file")
     if same := sorted(words.run.keys() & {"standalone", "node-rank", "node-name"}):
         raise UsageError(f"--{same[0]} would be the same on every node; under Slurm, leave it out")
     settings.resolve({n.replace("-", "_"): settings.Given(text or "", f"--{n}") for n, text in words.run.items()})

@@ -55,3 +55,9 @@ def notable_nodes(spans: Mapping[str, Sequence[Span]], most: int) -> list[str]:
         return sum(span.state in ("lost", "drained") for span in spans[name]), len(spans[name])
 
     return sorted(sorted(spans, key=interest, reverse=True)[:most], key=lambda name: (len(name), name))
+
+
+def replica_incidents(summary: Summary) -> list[IncidentSummary]:
+    """Those of the roles after the first, oldest first."""
+    others = list((summary.roles or {}).values())[1:]
+    return sorted((incident for role in others for incident in role.incidents), key=lambda incident: incident.time or 0)

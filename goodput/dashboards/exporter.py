@@ -13,10 +13,11 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from goodput.ledger.books import Books
+from goodput.ledger.books import Books, runtime_goodput
 from goodput.ledger.cost import HOUR
 from goodput.ledger.events import IncidentKind, NodeState
 from goodput.ledger.incidents import RECOVERY_BOUNDS
+from goodput.rundir import ReplicaBooks
 
 _SIDELINED_SHOWN = 16
 
@@ -50,14 +51,25 @@ def _fill(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> 
 class BooksCollector(Collector):
     """Hold `lock` while changing `books`: scrapes come on other threads."""
 
-    def __init__(self, books: Books, lock: threading.Lock, checkpoint_every: float | None = None) -> None:
-        self._books = books
+    def __init__(
+        self,
+        books: Books,
+        lock: threading.Lock,
+        checkpoint_every: float | None = None,
+        replicas: ReplicaBooks | None = None,
+    ) -> None:
+        self._books, self._replicas = books, replicas
+        self._scraping = threading.Lock()
         self._lock = lock
         self._checkpoint_every = checkpoint_every
 
     def collect(self) -> list[Metric]:
-        with self._lock:
-            metrics = [each for group in (_time, _work, _saves, _incidents, _nodes) for each in group(self._books)]
+        with self._scraping:
+            if self._replicas:  # outside the lock, which the leader must never wait at for a slow disk
+                self._books.replicas = self._replicas.read(self._books.roles[1:])
+            with self._lock:
+                groups = _time, _work, _saves, _incidents, _nodes, _roles, _rl
+                metrics = [each for group in groups for each in group(self._books)]
         return [*metrics, gauge("checkpoint_interval_seconds", "The cadence asked for.", self._checkpoint_every)]
 
 
@@ -141,6 +153,32 @@ def _nodes(books: Books) -> Iterator[Metric]:
     held = ((category, hours * HOUR) for category, hours in cost.gpu_hours.items())
     yield gauges("held_gpu_seconds", "GPU time; a rank counts as a GPU where there are none.", "category", held)
     yield gauges("cost", "The price of that time.", "category", (cost.money or {}).items())
+
+
+def _roles(books: Books) -> Iterator[Metric]:
+    roles = books.by_role().items()
+    yield gauges("role_runtime_ratio", "Runtime goodput.", "role", ((n, runtime_goodput(each)) for n, each in roles))
+    yield gauges("role_replicas", "Replicas that have started.", "role", ((name, len(each)) for name, each in roles))
+    up = ((name, sum(one.is_up for one in each)) for name, each in roles)
+    yield gauges("role_replicas_up", "Those that are running now.", "role", up)
+    incidents = (
+        ((name, kind), sum(one.charges.counts[kind] for one in each))
+        for name, each in roles
+        for kind in get_args(IncidentKind)
+    )
+    yield counters("role_incidents", "Incidents of all its replicas.", "role kind", incidents)
+
+
+def _rl(books: Books) -> Iterator[Metric]:
+    if rl := books.rl():
+        yield gauges("rl_seconds", "Time so far, summed over replicas.", "activity", rl.seconds.items())
+        yield counters("rl_rollouts", "Rollouts made, used and discarded.", "fate", rl.rollouts.items())
+        for name, meaning, mean in (
+            ("reward", "The mean reward", rl.reward),
+            ("staleness_steps", "How far the weights behind the rollouts lagged", rl.staleness),
+            ("logprob_gap", "The gap between the sampler's and the trainer's log-probabilities", rl.logprob_gap),
+        ):
+            yield gauge(f"rl_{name}", f"{meaning}, in the newest steps.", mean.recent if mean else None)
 
 
 @contextlib.contextmanager

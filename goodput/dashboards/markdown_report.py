@@ -25,6 +25,7 @@ def render(name: str, books: Books) -> str:
         *([f"It ended on **{_text(phrases.headline(fatal))}**."] if fatal else []),
         _table(["", "", ""], phrases.figures(summary)),
         *_losses(summary),
+        *_roles(summary),
         *_hardware(summary),
         *_timeline(books, summary),
         *_incidents(summary),
@@ -62,6 +63,13 @@ def _losses(summary: Summary) -> Iterator[str]:
     if summary.phases:
         yield "## Phases"
         yield _table(["Phase", "Time"], ((name, format_duration(seconds)) for name, seconds in summary.phases.items()))
+
+
+def _roles(summary: Summary) -> Iterator[str]:
+    for title, rows in (("Roles", phrases.roles(summary)), ("RL", phrases.rl(summary))):
+        if rows:
+            yield f"## {title}"
+            yield _table(["", ""], rows)
 
 
 def _hardware(summary: Summary) -> Iterator[str]:
@@ -120,12 +128,12 @@ def _timeline(books: Books, summary: Summary) -> Iterator[str]:
 
 def _incidents(summary: Summary) -> Iterator[str]:
     yield "## Incidents"
-    if not summary.incidents:
+    if not (incidents := [*summary.incidents, *digest.replica_incidents(summary)]):
         yield "None."
-    elif len(causes := digest.causes(summary.incidents)) < len(summary.incidents):
+    elif len(causes := digest.causes(incidents)) < len(incidents):
         rows = ((kind, cause, f"{times:,}", format_duration(seconds)) for kind, cause, times, seconds in causes)
         yield _table(["Kind", "Cause", "Count", "Time lost"], rows)
-    for number, incident in enumerate(summary.incidents, 1):
+    for number, incident in enumerate(incidents, 1):
         yield from _incident(number, incident)
 
 

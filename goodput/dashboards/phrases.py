@@ -140,6 +140,8 @@ def _culprit(incident: IncidentSummary) -> str:
 
 def headline(incident: IncidentSummary) -> str:
     text = f"{incident.kind} ({incident.cause})"
+    if incident.replica is not None:
+        text = f"{incident.role} {incident.replica}: {text}"
     if blamed := _culprit(incident):
         text += f" {'of' if incident.ranks else 'on'} {blamed}"
     return text if incident.step is None else f"{text} at step {incident.step}"
@@ -166,3 +168,35 @@ def consequence(incident: IncidentSummary) -> str:
 def parts(incident: IncidentSummary) -> str:
     spent = (incident.seconds or {}).items()
     return ", ".join(f"{label(part)} {format_duration(seconds)}" for part, seconds in spent if seconds >= 0.005)
+
+
+def roles(summary: Summary) -> list[tuple[str, str]]:
+    return [
+        (
+            name,
+            f"runtime goodput {percent(role.goodput.runtime)}; {plural(role.replicas, 'replica')}, "
+            f"{plural(len(role.incidents), 'incident')}, {amount(role.cost.total_gpu_hours)} GPU-hours"
+            + ("; given up" if role.status == "failed" != summary.status else ""),
+        )
+        for name, role in (summary.roles or {}).items()
+    ]
+
+
+def rl(summary: Summary) -> list[tuple[str, str]]:
+    """The name and the words for each thing that was recorded."""
+    if (found := summary.rl) is None:
+        return []
+    seconds = dict(found.seconds)
+    starved = seconds.pop("starved")
+    rows = [
+        ("Time", ", ".join(f"{label(name)} {format_duration(spent)}" for name, spent in seconds.items() if spent)),
+        (
+            "Trainer starved",
+            f"{format_duration(starved)}, {percent(starved / (summary.wall_seconds or 1))} of its time",
+        ),
+        ("Rollouts", ", ".join(f"{count:,.0f} {fate}" for fate, count in found.rollouts.items() if count is not None)),
+    ]
+    for name, mean in (("Reward", found.reward), ("Staleness", found.staleness), ("Log-prob gap", found.logprob_gap)):
+        if mean:
+            rows.append((name, f"{mean.first:.3g} at first, {mean.recent:.3g} lately, {mean.overall:.3g} overall"))
+    return [row for row in rows if row[1]]

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from goodput.dashboards import html_report, markdown_report
-from goodput.dashboards.publish import publish
 from goodput.dashboards.targets import run_name
 from goodput.ledger.books import Books
+from goodput.publish import publish
 from goodput.rundir import RunDir
 
 

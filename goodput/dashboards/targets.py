@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from goodput.console import say
-from goodput.dashboards.publish import publish
+from goodput.publish import publish
 from goodput.rundir import RunDir
 
 

@@ -2,6 +2,7 @@
 
 from goodput.console import printable
 from goodput.dashboards import phrases
+from goodput.dashboards.digest import replica_incidents
 from goodput.dashboards.phrases import amount, percent
 from goodput.ledger.summary import IncidentSummary, Summary
 from goodput.units import format_duration
@@ -25,16 +26,18 @@ def render(summary: Summary) -> str:
             for name, value in sorted(money.items(), key=lambda row: -row[1])
             if value
         ]
-    if summary.incidents:
-        lines += ["", "Incidents"]
-        if (earlier := len(summary.incidents) - _INCIDENTS_SHOWN) > 0:
+    for title, rows in (("Roles", phrases.roles(summary)), ("RL", phrases.rl(summary))):
+        lines += ["", title, *(f"  {name:<17} {words}" for name, words in rows)] if rows else []
+    for title, incidents in (("Incidents", summary.incidents), ("Incidents of replicas", replica_incidents(summary))):
+        lines += ["", title] if incidents else []
+        if (earlier := len(incidents) - _INCIDENTS_SHOWN) > 0:
             lines.append(f"  {earlier:,} earlier ones are in --format json")
-        for incident in summary.incidents[-_INCIDENTS_SHOWN:]:
+        for incident in incidents[-_INCIDENTS_SHOWN:]:
             lines += _incident(incident)
     if summary.advice:
         lines += ["", "What to change (estimates)"]
         for advice in summary.advice:
-            lines += [f"  {advice.change}", f"    {phrases.gain(advice, summary)}"]
+            lines += [f"  {advice.change}", f"    {advice.reason}", f"    It {phrases.gain(advice, summary)}."]
     return printable("\n".join(lines))
 
 

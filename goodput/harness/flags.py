@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from goodput import settings as our
 from goodput.errors import UsageError
@@ -60,3 +60,37 @@ def flags_from_file(in_file: Mapping[str, our.Given], by_name: Mapping[str, argp
             yield flag
         elif given.text.lower() not in ("false", "no", "off", "0"):
             raise UsageError(f"{given.place} is {given.text!r}: expected true or false")
+
+
+def takes_a_value() -> dict[str, bool]:
+    """For each long flag of `goodput run`, by its name without the dashes. It imports torch, which takes seconds."""
+    from torch.distributed.run import get_args_parser
+
+    theirs = {flag[2:]: action.nargs != 0 for action in get_args_parser()._actions for flag in action.option_strings}
+    return theirs | {our.flag_of(name)[2:]: True for name in (*our.FIELDS, "config")}
+
+
+def leading_flags(
+    argv: list[str], short: Mapping[str, str], has_value: Callable[[str], bool]
+) -> tuple[list[tuple[str, str | None]], list[str]]:
+    """For a command that passes flags on: the name and value of each, and then the script with its arguments."""
+    flags, rest = [], list(argv)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        value: str | None
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            name, value = name.replace("_", "-"), value if equals else None
+        elif word[1:2] in short:
+            name, value = short[word[1]], word[2:] or None
+        else:
+            raise UsageError(f"unknown flag {word[:2]}; use its long name")
+        if value is None and has_value(name):
+            if not rest or rest[0].startswith("--"):
+                raise UsageError(f"{word} needs a value")
+            value = rest.pop(0)
+        flags.append((name, value))
+    return flags, rest
+
+
+def spelt(flags: Iterable[tuple[str, str | None]]) -> list[str]:
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags]

@@ -1,18 +1,17 @@
-"""What `goodput run` was asked to do: torchrun's command line, through torchrun's own parser, and ours."""
+"""What `goodput run` was asked to do, as torchrun would read it and as we do."""
 
 import argparse
 import contextlib
 import copy
-import logging
 import os
 import shutil
 import signal
 import sys
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import LogsSpecs
@@ -23,10 +22,31 @@ from goodput import settings as our
 from goodput.checkpoint.choosing import resolve_checkpoint
 from goodput.checkpoint.memory import SLOTS, SLOTS_WITH_PEERS
 from goodput.errors import UsageError
-from goodput.harness.flags import flags_from_file, split
 from goodput.harness.network import is_loopback
 from goodput.harness.worker.protocol import Program
+from goodput.rundir import RunDir
 from goodput.scheduler import slurm
+from goodput.scheduler.placement import Placed
+
+
+class Cast(NamedTuple):
+    """All the roles of a job that has several."""
+
+    placement: list[list[Placed]]
+    """The replicas of each node."""
+    gpus: int
+    """On each node."""
+
+
+class Part(NamedTuple):
+    """The role that a `Job` plays."""
+
+    role: str
+    roles: list[str]
+    replica: int | None = None
+    """None for the first role."""
+    health: str | None = None
+    health_timeout: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,18 @@ class Job:
     """A name for the run that all its agents know without asking each other."""
     preferred_seat: int | None
     stop_signals: list[signal.Signals]
+    cast: Cast | None = None
+    part: Part | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    """What its workers get beyond the agent's own."""
+
+    @property
+    def replica(self) -> int | None:
+        return self.part.replica if self.part else None
+
+    def whole_run(self, own: RunDir) -> RunDir:
+        """For a replica, the run of the job that it is part of."""
+        return own if self.replica is None else RunDir(own.path.parents[2])
 
     def option(self, default: float, *names: str) -> float:
         """A number from `--rdzv-conf`."""
@@ -93,44 +125,21 @@ class Job:
     def logs_specs(self, default_folder: Path) -> LogsSpecs:
         args = copy.copy(self.args)
         args.log_dir = args.log_dir or str(default_folder)
-        with _as_usage_error():
+        with as_usage_error():
             specs = torchrun.config_from_args(args)[0].logs_specs
         assert specs is not None
         return specs
 
 
-def parse(argv: list[str]) -> Job:
-    torchrun.logger.setLevel(logging.ERROR)  # its banner about OMP_NUM_THREADS would bury a one-line error
-    with _as_usage_error("a PET_* variable is wrong (switches take 0 or 1): "):
-        parser = torchrun.get_args_parser()
-    parser.error = _fail  # type: ignore[method-assign]
-    theirs = {flag: action for action in parser._actions for flag in action.option_strings}
-    flags, given, rest = split(argv, theirs)
-    sources = [given, our.from_environment(os.environ)]
-    if "PET_MAX_RESTARTS" in os.environ:
-        sources.append({"max_restarts": our.Given(os.environ["PET_MAX_RESTARTS"], "PET_MAX_RESTARTS")})
-    if config_file := (given["config"].text if "config" in given else os.environ.get("GOODPUT_CONFIG")):
-        by_name = {action.dest: action for action in theirs.values() if action.dest != "help"}
-        sources.append(in_file := our.from_file(Path(config_file), [*our.FIELDS, *by_name]))
-        flags = [*flags_from_file(in_file, by_name), *flags]
-    settings = our.resolve(*sources)
-    if not rest:
-        raise UsageError("no script was given; the usage is: goodput run [flags] SCRIPT [args]")
-
-    args = parser.parse_args([*flags, "--", rest[0]])
-    args.training_script_args = rest[2:] if rest[1:2] == ["--"] else rest[1:]  # as argparse does for torchrun
-    args.max_restarts = settings.max_restarts or 0
-    return _interpret(args, settings, {theirs[flag.partition("=")[0]].dest for flag in flags})
-
-
-def _interpret(args: argparse.Namespace, settings: our.Settings, typed: set[str]) -> Job:
-    typed |= {name for name in vars(args) if f"PET_{name.upper()}" in os.environ}
+def interpret(args: argparse.Namespace, settings: our.Settings, typed: set[str]) -> Job:
+    """`typed` names the flags of torchrun's that were given."""
+    typed = typed | {name for name in vars(args) if f"PET_{name.upper()}" in os.environ}
     step = slurm.current_step(os.environ)
     aimed = bool(typed & {"rdzv_endpoint", "master_addr", "master_port"})
     by_slurm = step is not None and step.nodes > 1 and not aimed and not args.standalone
     if step and by_slurm and "nnodes" not in typed:
         args.nnodes = str(step.nodes)
-    with _as_usage_error("--nnodes takes N or MIN:MAX: "):
+    with as_usage_error("--nnodes takes N or MIN:MAX: "):
         _, max_nodes = torchrun.parse_min_max_nnodes(args.nnodes)
     run_name = None if args.standalone or args.rdzv_id == "none" else args.rdzv_id
 
@@ -144,7 +153,7 @@ def _interpret(args: argparse.Namespace, settings: our.Settings, typed: set[str]
 
     trial = copy.copy(args)
     trial.log_dir = os.devnull  # or torchrun would make a temporary folder
-    with _as_usage_error():
+    with as_usage_error():
         config, entrypoint, words = torchrun.config_from_args(trial)
         endpoint = None if by_slurm else parse_rendezvous_endpoint(config.rdzv_endpoint, 29400)
     if config.nproc_per_node < 1:
@@ -167,9 +176,14 @@ def _interpret(args: argparse.Namespace, settings: our.Settings, typed: set[str]
         endpoint=endpoint,
         clustered=by_slurm or max_nodes > 1 or args.node_rank > 0 or (not static and bool(endpoint and endpoint[1])),
         run_name=slurm.run_name(os.environ) or run_name,
-        preferred_seat=args.node_rank if static else step.node if step and by_slurm else None,
+        preferred_seat=args.node_rank if static else step.node if step and by_slurm else _asked_seat(config),
         stop_signals=_signals(args.signals_to_handle),
     )
+
+
+def _asked_seat(config: LaunchConfig) -> int | None:
+    seat = config.rdzv_configs.get("seat")
+    return None if seat is None else our.Given(str(seat), "--rdzv-conf seat").parsed(our.whole(0))
 
 
 def _program(args: argparse.Namespace, command: list[str]) -> Program | None:
@@ -196,12 +210,8 @@ def _signals(names: str) -> list[signal.Signals]:
     return list({*listed, signal.SIGUSR1} - {signal.SIGKILL, signal.SIGSTOP})
 
 
-def _fail(message: str) -> NoReturn:
-    raise UsageError(message)
-
-
 @contextlib.contextmanager
-def _as_usage_error(prefix: str = "") -> Iterator[None]:
+def as_usage_error(prefix: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, AssertionError, RuntimeError, OSError) as error:

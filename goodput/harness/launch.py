@@ -22,6 +22,7 @@ from goodput.harness.job import Job
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.membership import Membership
 from goodput.harness.rendezvous import Rendezvous, interface_for, locate_run
+from goodput.harness.replicas import Replicas
 from goodput.ledger.events import Status
 from goodput.scheduler import slurm
 
@@ -54,6 +55,13 @@ class Agent:
             if not self._tier.held():
                 self._tier.remove()
             raise
+        node.guests = self._replicas = replicas = Replicas(
+            self._job,
+            self._run_dir,
+            self._name,
+            self._interface,
+            lambda report: node.send(report),  # noqa: PLW0108
+        )
         self._membership = Membership(self._job, self._run_dir, self._run_id, node, self._began)
         self._serving = asyncio.create_task(self._serve())
         loop.set_exception_handler(self._crashed)
@@ -68,6 +76,7 @@ class Agent:
             pass
         finally:
             self._outlets.close()
+            replicas.close()
             node.close(keep_snapshots=leave is None or leave.keep_snapshots)
         if error := self._membership.error:
             return error.exit_code
@@ -77,13 +86,16 @@ class Agent:
         if self._leadership:
             return await self._membership.lead_alone(self._leadership.epoch)
         rendezvous = Rendezvous(self._job, self._run_dir, self._run_id, self._name, self._interface, self._began)
-        return await self._membership.take_part(rendezvous)
+        leave = await self._membership.take_part(rendezvous)
+        await self._replicas.dismiss(leave.status)
+        return leave
 
     async def _tick(self) -> None:
         serving_gpus = False
         while True:
             await asyncio.sleep(_TICK)
             self._node.tick()
+            self._replicas.tick()
             if self._node.gpus.count and not serving_gpus:
                 serving_gpus = True
                 spawn(off_loop(self._serve_gpu_metrics))

@@ -40,10 +40,9 @@ class Membership:
         """One that asked the job to stop, which every later leader must hear of too."""
         self.error: GoodputError | None = None
 
-    async def lead_alone(self, epoch: int) -> m.Leave:
-        leave, _ = await self._lead(epoch, None, None, None)
-        assert leave is not None
-        return leave
+    async def lead_alone(self, epoch: int, predecessor: Predecessor | None = None) -> m.Leave:
+        leave, _ = await self._lead(epoch, None, None, predecessor)
+        return leave or m.Leave("stopped", keep_snapshots=False)  # a replica that another node has been given
 
     async def take_part(self, rendezvous: Rendezvous) -> m.Leave:
         predecessor: Predecessor | None = None

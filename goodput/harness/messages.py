@@ -30,6 +30,8 @@ class Hello(_Message, frozen=True):
     drained: bool = False
     """An earlier leader has taken it out of use."""
     gpus: int = 0
+    slot: int | None = None
+    """Whose replicas it hosts; see `Host`."""
 
 
 class Equipped(_Message, frozen=True):
@@ -91,13 +93,39 @@ class Interrupted(_Message, frozen=True):
     signal: int
 
 
+class Dismissed(_Message, frozen=True):
+    """To the leader of a replica: the job has ended in this way, or wants the replica elsewhere."""
+
+    status: Status
+
+
+class ReplicaFailed(_Message, frozen=True):
+    """It will not be started again."""
+
+    role: str
+    replica: int
+
+
 class Reply(_Message, frozen=True):
     ticket: int
     value: Any = None
     error: str | None = None
 
 
-Report = Hello | Equipped | Unhealthy | Beat | Progress | Noted | Failed | Exited | Interrupted | Reply
+Report = (
+    Hello
+    | Equipped
+    | Unhealthy
+    | Beat
+    | Progress
+    | Noted
+    | Failed
+    | Exited
+    | Interrupted
+    | Dismissed
+    | ReplicaFailed
+    | Reply
+)
 
 
 class Pulse(_Message, frozen=True):
@@ -248,6 +276,15 @@ class WarmUp(_Message, frozen=True):
     recipe: Recipe
 
 
+class Host(_Message, frozen=True):
+    """End the replicas on this node with `status`, and start those that the placement has in `slot`."""
+
+    slot: int | None
+    status: Status = "stopped"
+    lost: list[str] = []
+    """The nodes that the job has lost, from which some of them may come."""
+
+
 class Leave(_Message, frozen=True):
     status: Status
     keep_snapshots: bool
@@ -278,6 +315,7 @@ Order = (
     | DropFetch
     | GetRecipe
     | WarmUp
+    | Host
     | Leave
 )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from goodput.ledger.events import Worked
+from goodput.ledger.tallies import sum_by_name
 
 
 class Row(msgspec.Struct, array_like=True, gc=False):
@@ -21,16 +22,13 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     tokens: float | None = None
     loss: float | None = None
     phases: dict[str, float] = {}
+    tallies: dict[str, float] = {}
 
 
 def total(rows: Sequence[Row]) -> Row:
     """Consecutive rows as one."""
     if len(rows) == 1:
         return rows[0]
-    phases: dict[str, float] = {}
-    for row in rows:
-        for name, seconds in row.phases.items():
-            phases[name] = phases.get(name, 0.0) + seconds
     return Row(
         done=rows[-1].done,
         steps=sum(row.steps for row in rows),
@@ -40,7 +38,8 @@ def total(rows: Sequence[Row]) -> Row:
         stall=sum(row.stall for row in rows),
         tokens=_sum_known(row.tokens for row in rows),
         loss=rows[-1].loss,
-        phases=phases,
+        phases=sum_by_name(row.phases for row in rows),
+        tallies=sum_by_name(row.tallies for row in rows),
     )
 
 
@@ -99,6 +98,7 @@ class Merger:
                 row.tokens = _sum_known((row.tokens, other.tokens))
                 row.loss = other.loss if row.loss is None else row.loss
                 row.phases = row.phases | {n: max(s, row.phases.get(n, 0.0)) for n, s in other.phases.items()}
+                row.tallies = sum_by_name((row.tallies, other.tallies))
         return row
 
 
@@ -135,6 +135,7 @@ class Windows:
                 phases=row.phases,
                 tokens=row.tokens,
                 loss=row.loss,
+                tallies=row.tallies,
             )
         ]
 

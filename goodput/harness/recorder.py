@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from goodput.console import say
 from goodput.ledger import events
@@ -38,7 +38,9 @@ class Recorder:
         for listener in self.listeners:
             listener(event)
 
-    def launch(self, began: float, node: str, command: list[str], settings: Settings, takeover: bool) -> None:
+    def launch(
+        self, began: float, node: str, command: list[str], settings: Settings, takeover: bool, roles: Sequence[str] = ()
+    ) -> None:
         killed = self.books.began and self.books.status == "running" and not takeover
         step = self.books.step
         self.record(
@@ -51,6 +53,7 @@ class Recorder:
                 resume_from=str(settings.resume_from) if settings.resume_from else None,
                 gpu_hour_price=settings.gpu_hour_price,
                 takeover=takeover,
+                roles=list(roles),
             )
         )
         if killed:

@@ -156,13 +156,16 @@ def _nodes(summary: Summary) -> Iterator[Advice]:
 
 
 def _steps(summary: Summary) -> Iterator[Advice]:
-    yield Advice(
-        topic="data",
-        change="Load data ahead of the step: more loader workers, or a deeper prefetch",
-        reason="Steps waited for their input.",
-        seconds=summary.seconds["data"],
-        at_most=True,
-    )
+    topic, change = "data", "Load data ahead of the step: more loader workers, or a deeper prefetch"
+    reason = "Steps waited for their input."
+    if others := list((summary.roles or {}).items())[1:]:
+        topic, change = "starved", "Give the trainer more rollouts: more replicas, or a looser bound on staleness"
+        reason = "The trainer was starved of rollouts. " + " ".join(
+            f"The role {name} worked for {role.goodput.runtime or 0:.0%} of its time, on "
+            f"{plural(role.replicas, 'replica')}, with {plural(len(role.incidents), 'incident')}."
+            for name, role in others
+        )
+    yield Advice(topic=topic, change=change, reason=reason, seconds=summary.seconds["data"], at_most=True)
     slow = sorted({node for each in summary.incidents if each.kind == "straggler" for node in each.nodes})
     yield Advice(
         topic="straggler",

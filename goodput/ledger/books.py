@@ -5,6 +5,8 @@ Seconds move between categories afterwards (a rollback, a warm-up) but are never
 why the categories sum to the wall time.
 """
 
+import copy
+from collections.abc import Collection
 from typing import NamedTuple
 
 from goodput.ledger import events
@@ -13,7 +15,9 @@ from goodput.ledger.cost import GpuTime, cost
 from goodput.ledger.history import Attempt, History
 from goodput.ledger.incidents import Incidents
 from goodput.ledger.nodes import Nodes
-from goodput.ledger.summary import Cost, Goodput, Steps, Summary
+from goodput.ledger.replicas import merge
+from goodput.ledger.summary import Cost, Goodput, Rl, Steps, Summary
+from goodput.ledger.tallies import Tallies, rl, sum_by_name
 from goodput.ledger.work import Totals, Work, profile, worth
 
 CATEGORIES = (
@@ -73,9 +77,13 @@ class Books:
         self.profiled: events.Profiled | None = None
         self.gpu_hour_price: float | None = None
         self.work, self.pool, self.history = Work(), Nodes(), History()
+        self.phases: dict[str, float] = {}
+        self.tallies = Tallies()
+        self.roles: list[str] = []
+        self.replicas: dict[str, dict[int, Books]] = {}
+        """The books of the other roles, which whoever has read their ledgers puts here."""
 
         self._seconds = dict.fromkeys(CATEGORIES, 0.0)
-        self._phases: dict[str, float] = {}
         self._progress = self.work.seconds
         self._gpu_time = GpuTime()
         self._attempt = self._typical_of = Attempt()  # without a number until a launch starts its first
@@ -94,6 +102,16 @@ class Books:
     @property
     def step(self) -> int:
         return self._progress.step
+
+    @property
+    def is_up(self) -> bool:
+        """Whether its workers have started, and have not failed since."""
+        return self.status == "running" and self._attempt.world_size > 0 and self._attempt.ended is None
+
+    def by_role(self) -> "dict[str, list[Books]]":
+        """Empty for a job without roles."""
+        first = {name: [self] for name in self.roles[:1]}
+        return first | {name: list(replicas.values()) for name, replicas in self.replicas.items()}
 
     def apply(self, event: events.Event) -> None:
         if isinstance(event, events.Launched):
@@ -149,13 +167,7 @@ class Books:
         return self._seconds | {"productive": self._settled}
 
     def goodput(self) -> Goodput:
-        seconds = self.seconds()
-        wall = sum(seconds.values())
-        held = wall - seconds["waiting"]
-        runtime = seconds["productive"] / held if held > 0 and self.step else 0.0
-        scheduling, program = held / wall if wall else None, self.work.totals().mfu
-        overall = None if scheduling is None or program is None else scheduling * runtime * program
-        return Goodput(scheduling=scheduling, runtime=runtime, program=program, overall=overall)
+        return Goodput.of(self.seconds(), self.step, self.work.totals().mfu)
 
     def recent(self) -> Totals | None:
         """What the newest window of steps was worth."""
@@ -187,21 +199,36 @@ class Books:
             flops=self.work.flops(),
             tokens=self.work.tokens(),
             seconds=seconds,
-            phases=dict(self._phases),
+            phases=dict(self.phases),
             snapshot_stall_seconds=self.snapshot_stall_seconds,
             profile=profile(self.profiled, goodput.program) if self.profiled else None,
             cost=self.cost(),
             incidents=self.incidents,
         )
+        if self.roles:
+            others = {name: self._role_summary(each.values()) for name, each in self.replicas.items()}
+            summary.roles = {self.roles[0]: copy.copy(summary)} | others
+        summary.rl = self.rl()
         summary.advice = advise(summary)
         return summary
+
+    def rl(self) -> Rl | None:
+        if not (self.roles or self.tallies.totals):
+            return None
+        everyone = [self, *(books for replicas in self.replicas.values() for books in replicas.values())]
+        return rl([each.tallies for each in everyone], [each.phases for each in everyone], self.seconds())
+
+    def _role_summary(self, replicas: "Collection[Books]") -> Summary:
+        for books in replicas:
+            books.gpu_hour_price = self.gpu_hour_price
+        return merge([books.summary() for books in replicas], self.status)
 
     def _launched(self, event: events.Launched) -> None:
         if self._cursor is None:
             self._cursor = self._latest = event.time
             self.began = event.time
         self._skew = max(0.0, self._latest - event.time)
-        self.status = "running"
+        self.status, self.roles = "running", event.roles
         if event.resume_from != self.resumed_from.path and event.resume_from:
             self.resumed_from = ResumedFrom(event.resume_from, event.epoch)
         self.gpu_hour_price = event.gpu_hour_price or self.gpu_hour_price
@@ -265,9 +292,11 @@ class Books:
             if seconds:
                 left -= self._move(min(seconds, left), "productive", category)
         for name, seconds in event.phases.items():
-            self._phases[name] = self._phases.get(name, 0.0) + seconds
+            self.phases[name] = self.phases.get(name, 0.0) + seconds
         self.snapshot_stall_seconds += max(event.checkpoint, 0.0)
         self.loss = event.loss
+        if event.tallies:
+            self.tallies.add(event.tallies)
         if event.steps and self._stepping:
             self.typical, self._typical_of = event, self._attempt
             self._book_warm_up()
@@ -372,3 +401,8 @@ class Books:
         self._seconds[category] += seconds
         if down := self.charges.down:
             self.charges.charge(down, part or self.charges.part_for(category), seconds)
+
+
+def runtime_goodput(replicas: Collection[Books]) -> float:
+    seconds = sum_by_name(books.seconds() for books in replicas)
+    return Goodput.of(seconds, sum(books.step for books in replicas), None).runtime or 0.0

@@ -18,6 +18,11 @@ Action = Literal["restart", "replace_node", "resize", "requeue", "stop", "none"]
 NodeState = Literal["active", "spare", "drained", "lost"]
 FlopsSource = Literal["given", "model_shape", "counted"]
 
+# What an RL script records. Each mean is stored as a sum, beside the count of its terms.
+COUNTS = ("rollouts", "rollouts_used", "rollouts_discarded")
+MEANS = ("reward", "staleness", "logprob_gap")
+TALLIES = (*COUNTS, *MEANS, *(f"{name}_count" for name in MEANS))
+
 
 class _Event(msgspec.Struct, tag_field="event", frozen=True, kw_only=True, omit_defaults=True):
     time: float
@@ -34,6 +39,8 @@ class Launched(_Event, tag="launched", frozen=True, kw_only=True):
     takeover: bool = False
     """The job was running, and this agent took the place of its leader."""
     gpu_hour_price: float | None = None
+    roles: list[str] = []
+    """Of a job that has several. This ledger is the first one's."""
 
 
 class NodeChanged(_Event, tag="node_changed", frozen=True, kw_only=True):
@@ -95,6 +102,8 @@ class Worked(_Event, tag="worked", frozen=True, kw_only=True):
     tokens: float | None = None
     loss: float | None = None
     """The last one recorded, if it is finite."""
+    tallies: dict[str, float] = {}
+    """By the names in `TALLIES`, summed over steps and ranks."""
 
 
 class Snapshotted(_Event, tag="snapshotted", frozen=True, kw_only=True):
@@ -127,6 +136,7 @@ class Incident(_Event, tag="incident", frozen=True, kw_only=True):
     planned: bool = False
     step: int | None = None
     role: str = "default"
+    replica: int | None = None
     ranks: list[int] = []
     nodes: list[str] = []
     evidence: list[str] = []

@@ -21,20 +21,42 @@ def ledger_file(folder: Path, epoch: int) -> Path:
 
 def read_events(folder: Path, on_damage: Callable[[str], None]) -> Iterator[Event]:
     """Every event of the run, oldest first. Damaged lines are reported and passed over."""
-    named = ((_NAME.fullmatch(path.name), path) for path in folder.glob("*.jsonl"))
-    for _, path in sorted((int(match[1]), path) for match, path in named if match):
+    return LedgerReader(folder, on_damage).read()
+
+
+class LedgerReader:
+    """Each `read` goes on from where the last one ended."""
+
+    def __init__(self, folder: Path, on_damage: Callable[[str], None]) -> None:
+        self._folder, self._on_damage = folder, on_damage
+        self._epoch = self._offset = self._lines = 0
+
+    def read(self) -> Iterator[Event]:
+        named = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob("*.jsonl"))
+        for epoch, path in sorted((int(match[1]), path) for match, path in named if match):
+            if epoch > self._epoch:
+                self._epoch, self._offset, self._lines = epoch, 0, 0
+            if epoch == self._epoch:
+                yield from self._read_on(path)
+
+    def _read_on(self, path: Path) -> Iterator[Event]:
         with path.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
+            lines.seek(self._offset)
+            for line in lines:
+                event, ended = None, line.endswith(b"\n")
                 try:
                     event = _decoder.decode(line)
                 except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                    # A last line without its newline is an append in progress, or one cut off by a kill.
-                    if line.strip() and line.endswith(b"\n"):
-                        on_damage(f"{path}:{number} is damaged and was passed over ({error})")
-                    continue
+                    if not ended:  # an append in progress, or one cut off by a kill
+                        return
+                    if line.strip():
+                        self._on_damage(f"{path}:{self._lines + 1} is damaged and was passed over ({error})")
+                self._offset += len(line)
+                self._lines += ended
                 if isinstance(event, Launched) and event.format > FORMAT:
                     raise UsageError(f"{path} has ledger format {event.format}; upgrade goodput to read it")
-                yield event
+                if event is not None:
+                    yield event
 
 
 class LedgerWriter:

@@ -37,6 +37,7 @@ class Incidents:
             planned=event.planned,
             step=event.step,
             role=event.role,
+            replica=event.replica,
             ranks=event.ranks,
             nodes=event.nodes,
             action=event.action,

@@ -1,5 +1,6 @@
 """The report: the shape of `goodput report --format json`."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -17,6 +18,7 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     planned: bool = False
     step: int | None = None
     role: str = "default"
+    replica: int | None = None
     ranks: list[int] = []
     nodes: list[str] = []
     action: Action
@@ -41,6 +43,15 @@ class Goodput(msgspec.Struct):
     runtime: float | None
     program: float | None
     overall: float | None
+
+    @classmethod
+    def of(cls, seconds: Mapping[str, float], steps: int, program: float | None) -> "Goodput":
+        wall = sum(seconds.values())
+        held = wall - seconds["waiting"]
+        runtime = seconds["productive"] / held if held > 0 and steps else 0.0
+        scheduling = held / wall if wall else None
+        overall = None if scheduling is None or program is None else scheduling * runtime * program
+        return cls(scheduling, runtime, program, overall)
 
 
 class Tokens(msgspec.Struct):
@@ -92,6 +103,23 @@ class Advice(msgspec.Struct, kw_only=True):
     money: float | None = None
 
 
+class Mean(msgspec.Struct):
+    overall: float
+    first: float
+    recent: float
+    """These two are over a few steps."""
+
+
+class Rl(msgspec.Struct, kw_only=True):
+    seconds: dict[str, float]
+    """Summed over the roles' replicas: rollout, reward, training, weight_sync; and the trainer's `starved`."""
+    rollouts: dict[str, float | None]
+    """Made, used and discarded."""
+    reward: Mean | None
+    staleness: Mean | None
+    logprob_gap: Mean | None
+
+
 class Summary(msgspec.Struct, kw_only=True):
     format: int = REPORT_FORMAT
     status: Status
@@ -110,3 +138,6 @@ class Summary(msgspec.Struct, kw_only=True):
     cost: Cost
     advice: list[Advice] = []
     incidents: list[IncidentSummary]
+    replicas: int = 1
+    roles: "dict[str, Summary] | None" = None
+    rl: Rl | None = None

@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 FLOOR = 30.0
+FLOOR_WITH_ROLES = 3 * FLOOR  # a trainer may be waiting for a replica that hangs, and has yet to be restarted
 _MARGIN = 5.0
 
 
 class Deadlines:
     """Kept across attempts."""
 
-    def __init__(self, fixed: float | None, ceiling: float, startup: float) -> None:
-        self.fixed = fixed
+    def __init__(self, fixed: float | None, ceiling: float, startup: float, floor: float = FLOOR) -> None:
+        self.fixed, self._floor = fixed, floor
         self._ceiling, self._startup = ceiling, startup
         self._longest: dict[str | None, float] = {}  # by phase; None is the part of a step outside any
         self._longest_start: float | None = None
@@ -35,7 +36,7 @@ class Deadlines:
         if self.fixed is not None:
             return self.fixed
         longest = max((self._longest.get(phase, 0.0) for phase in phases), default=0.0)
-        return min(max(FLOOR, _MARGIN * longest), self._ceiling)
+        return min(max(self._floor, _MARGIN * longest), self._ceiling)
 
     def idle_at_start(self) -> float:
         """A first start may wait long for downloads and queues. Later ones are held to what it took."""

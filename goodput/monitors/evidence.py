@@ -22,6 +22,8 @@ class Sighting(msgspec.Struct, kw_only=True, omit_defaults=True):
     phase_age: float = 0.0
     phase_timeout: float | None = None
     waits_for_agent: bool = False
+    waits_for_role: bool = False
+    """It is in a `wait` phase, in a job of several roles."""
     steps_hidden: bool = False
     script_ended: bool = False
 

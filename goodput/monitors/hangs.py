@@ -187,6 +187,8 @@ class Stall:
         return [s for s in fatal if at >= 2 and not self._histories[s.rank].is_busy(at, 1.0)]
 
     def _is_working(self, at: float, sighting: Sighting, window: float, waits_for_peer: bool) -> bool:
+        if sighting.waits_for_role:  # restarting it would bring nothing sooner
+            return True
         # NCCL and CUDA spin while they wait, so CPU time counts only if the stack moves too.
         history = self._histories[sighting.rank]
         spinning = (waits_for_peer or sighting.device_busy) and history.is_frozen(at, window / 3)

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 from goodput.checkpoint.integrity import verify_checkpoint
 from goodput.checkpoint.manifest import own_file
+from goodput.drill.faults import flip_a_bit
 from goodput.rundir import RunDir
 from goodput.status import read_roster
 from tests.support.jobs import GOODPUT, TORCHRUN, TRAINER, wait_until
-from tests.support.saving import flip_a_bit
 
 KILLS = int(os.environ.get("KILLS", "8"))  # `make soak` asks for 200
 # Copies a rank's tensors in two halves, and between them waits for as long as the file `stall` exists.

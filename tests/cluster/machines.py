@@ -4,7 +4,8 @@ import signal
 import socket
 import sys
 
-from benchmarks.namespaces import ENVIRONMENT, Network, signal_tree
+from benchmarks.namespaces import ENVIRONMENT, Network
+from goodput.drill.faults import signal_tree
 from goodput.rundir import RunDir
 from goodput.status import read_roster
 from tests.support.jobs import GOODPUT, TRAINER, wait_until

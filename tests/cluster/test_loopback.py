@@ -3,7 +3,7 @@
 import json
 import signal
 
-from benchmarks.namespaces import signal_tree
+from goodput.drill.faults import signal_tree
 from tests.cluster.machines import PATIENT, free_port, states, until_states, until_training
 from tests.support.jobs import wait_until
 

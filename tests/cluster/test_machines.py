@@ -3,8 +3,8 @@
 import signal
 import time
 
-from benchmarks.namespaces import signal_tree
 from goodput.checkpoint.integrity import verify_checkpoint
+from goodput.drill.faults import signal_tree
 from tests.cluster.machines import PATIENT, states, until_states
 from tests.support.jobs import wait_until
 

@@ -18,10 +18,11 @@ from goodput.dashboards import monitoring
 from goodput.dashboards.exporter import BooksCollector, serve
 from goodput.dashboards.gpu_exporter import GpuCollector
 from goodput.dashboards.targets import Targets
+from goodput.drill.faults import signal_tree
 from goodput.ledger.books import Books
 from goodput.ledger.files import read_events
 from goodput.rundir import RunDir
-from tests.cluster.machines import PATIENT, free_port, signal_tree, until_states
+from tests.cluster.machines import PATIENT, free_port, until_states
 from tests.support.jobs import Lab, wait_until
 from tests.support.ledgers import eventful, fold, healthy_and_faulty_gpus
 from tests.support.servers import serving
@@ -78,7 +79,7 @@ def scene(tmp_path_factory, require):
         agents = {f"n{k}": lab.train(f"{flags} --node-rank {k} --node-name n{k}", script, ranks=1) for k in range(3)}
         until_states(lab, n2="spare")
         prometheus.until('goodput_recovery_seconds_count{run="run"} == 1')
-        signal_tree(agents.pop(lab.ledger("launched")[0]["node"]), signal.SIGKILL)
+        signal_tree(agents.pop(lab.ledger("launched")[0]["node"]).pid, signal.SIGKILL)
         prometheus.until('count_over_time((goodput_recovery_seconds_count{run="run"} == 2)[1m:1s]) > 3')
         at = time.time() - 1  # every scrape up to then has been stored
         agents["n2"].signal(signal.SIGTERM)

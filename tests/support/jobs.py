@@ -49,10 +49,10 @@ class Process:
     def output(self):
         return self.log.read_text(errors="replace")
 
-    def wait(self, code=0):
+    def wait(self, code=0, patience=PATIENCE):
         """Wait for the end, check the exit code, and return the output."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.popen.wait(PATIENCE)
+            self.popen.wait(patience)
         assert self.popen.returncode == code, f"exit code {self.popen.returncode}:\n{self.output}"
         return self.output
 

@@ -58,12 +58,6 @@ def restore(folder, attached, **options):
     return attached
 
 
-def flip_a_bit(path, at=-1):
-    data = bytearray(path.read_bytes())
-    data[at] ^= 1
-    path.write_bytes(data)
-
-
 def edit_json(path, change):
     content = json.loads(path.read_bytes())
     change(content)

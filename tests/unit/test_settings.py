@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from goodput.errors import UsageError
-from goodput.harness import job
+from goodput.harness import command_line
 from goodput.settings import FIELDS, flag_of
 from goodput.units import parse_duration, parse_size
 
@@ -22,7 +22,7 @@ def parse(tmp_path, monkeypatch):
         if config is not None:
             Path("job.yaml").write_bytes(config)
             line = f"--config job.yaml {line}"
-        return job.parse(line.split())
+        return command_line.parse(line.split())
 
     return parse
 
@@ -43,7 +43,9 @@ def test_every_flag_of_torchrun_is_taken_in_every_spelling(parse):
         "signals_to_handle": "SIGTERM",
         "numa_binding": "node",
     }
-    flags = [(flag, action) for action in job.torchrun.get_args_parser()._actions for flag in action.option_strings]
+    flags = [
+        (flag, action) for action in command_line.torchrun.get_args_parser()._actions for flag in action.option_strings
+    ]
     for flag, action in flags:
         if action.dest not in ("help", "logs_specs", "no_python"):
             value = "" if action.nargs == 0 else values.get(action.dest, "1")

@@ -6,6 +6,7 @@ import importlib
 import random
 import sys
 from array import array
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -62,13 +63,7 @@ class ProcessGenerators(Entry):
         self._restored: dict[str, Any] = {}
 
     def collect(self, encoder: Encoder, values: dict[str, Any]) -> None:
-        version, words, gauss = random.getstate()
-        values["goodput.python"] = [version, array("I", words).tobytes(), gauss]
-        values["goodput.torch"] = _pack(torch.get_rng_state())
-        if numpy_random := sys.modules.get("numpy.random"):
-            values["goodput.numpy"] = _numpy_state(numpy_random.get_state(legacy=False))
-        if torch.cuda.is_initialized():
-            values["goodput.cuda"] = _pack(torch.cuda.get_rng_state())
+        values.update(generator_states())
 
     def restore(self, restoring: Restoring) -> None:
         stored = restoring.stored
@@ -79,24 +74,41 @@ class ProcessGenerators(Entry):
 
     def rewind(self) -> None:
         """Put the generators where the restore put them."""
-        for key, state in self._restored.items():
-            match key, state:
-                case "goodput.python", int(seed):
-                    random.seed(seed)
-                case "goodput.python", [version, words, gauss]:
-                    random.setstate((version, tuple(array("I", base64.b64decode(words))), gauss))
-                case "goodput.torch", int(seed):
-                    torch.default_generator.manual_seed(seed)
-                case "goodput.torch", text:
-                    torch.set_rng_state(unpack_state(text))
-                case "goodput.numpy", int(seed):
-                    importlib.import_module("numpy.random").seed(seed)
-                case "goodput.numpy", saved:
-                    importlib.import_module("numpy.random").set_state(saved)
-                case "goodput.cuda", int(seed):
-                    torch.cuda.manual_seed(seed)
-                case "goodput.cuda", text:
-                    torch.cuda.set_rng_state(unpack_state(text))
+        set_generators(self._restored)
+
+
+def generator_states() -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    version, words, gauss = random.getstate()
+    values["goodput.python"] = [version, array("I", words).tobytes(), gauss]
+    values["goodput.torch"] = _pack(torch.get_rng_state())
+    if numpy_random := sys.modules.get("numpy.random"):
+        values["goodput.numpy"] = _numpy_state(numpy_random.get_state(legacy=False))
+    if torch.cuda.is_initialized():
+        values["goodput.cuda"] = _pack(torch.cuda.get_rng_state())
+    return values
+
+
+def set_generators(states: Mapping[str, Any]) -> None:
+    """From `generator_states`, once it has been through JSON; or from a seed for each."""
+    for key, state in states.items():
+        match key, state:
+            case "goodput.python", int(seed):
+                random.seed(seed)
+            case "goodput.python", [version, words, gauss]:
+                random.setstate((version, tuple(array("I", base64.b64decode(words))), gauss))
+            case "goodput.torch", int(seed):
+                torch.default_generator.manual_seed(seed)
+            case "goodput.torch", text:
+                torch.set_rng_state(unpack_state(text))
+            case "goodput.numpy", int(seed):
+                importlib.import_module("numpy.random").seed(seed)
+            case "goodput.numpy", saved:
+                importlib.import_module("numpy.random").set_state(saved)
+            case "goodput.cuda", int(seed):
+                torch.cuda.manual_seed(seed)
+            case "goodput.cuda", text:
+                torch.cuda.set_rng_state(unpack_state(text))
 
 
 def _numpy_state(state: Any) -> Any:

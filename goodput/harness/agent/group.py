@@ -22,10 +22,11 @@ from goodput.errors import EXIT_STOPPED, GoodputError
 from goodput.harness.agent.causes import Traces, find_cause
 from goodput.harness.agent.custody import Custody
 from goodput.harness.agent.environment import worker_environment
+from goodput.harness.agent.health import ServerWatch
 from goodput.harness.agent.output import Stderr, Tee, open_stdout
 from goodput.harness.agent.worker import Worker
 from goodput.harness.job import Job
-from goodput.harness.loop import Changes
+from goodput.harness.loop import Changes, spawn
 from goodput.harness.messages import Exited, Failed, Noted, Progress, Report, Start
 from goodput.harness.progress import Merger
 from goodput.harness.spawn import roles
@@ -33,8 +34,10 @@ from goodput.harness.spawn.helper import Helper, HelperGoneError
 from goodput.harness.spawn.processes import Processes, spawn_request
 from goodput.harness.spawn.warmth import Warmth
 from goodput.harness.worker.protocol import (
+    DRILL_VARIABLE,
     SPEC_VARIABLE,
     Began,
+    Casting,
     Note,
     Outdated,
     Program,
@@ -65,12 +68,14 @@ class Site:
     processes: Processes
     warmth: Warmth | None
     report: Callable[[Report], None]
+    casting: Casting | None
 
 
 class WorkerGroup:
     def __init__(self, site: Site, start: Start, room: Room) -> None:
         self._site, self.start = site, start
         self._halting = False
+        self._health: asyncio.Task[None] | None = None
         self._changes = Changes()
         config, local_ranks = site.job.config, range(site.job.config.nproc_per_node)
         self._environments = {i: worker_environment(site.environment, config, start, i) for i in local_ranks}
@@ -86,6 +91,12 @@ class WorkerGroup:
 
     async def launch(self, server: Helper | None) -> None:
         await asyncio.gather(*(self._launch(local_rank, server) for local_rank in range(len(self.workers))))
+        site = self._site
+        if site.casting and site.job.part and site.job.part.health and not self._halting:
+            server_watch = ServerWatch(
+                site.job, site.casting, site.node, self.workers[0], self.start.attempt, site.report
+            )
+            self._health = spawn(server_watch.run())
 
     def tick(self, now: float) -> None:
         for local_rank, worker in enumerate(self.workers):
@@ -105,6 +116,8 @@ class WorkerGroup:
         if snapshot_step is not None:
             await self._until(lambda w: w.failed or w.snapshot_step >= snapshot_step, _TIME_TO_SNAPSHOT)
         self._halting = True
+        if self._health:
+            self._health.cancel()
         leaving = [worker for worker in self.workers if worker.raised or worker.has_own_way_to_stop]
         for worker in self.workers:
             if worker.pid is not None and worker not in leaving:
@@ -149,6 +162,8 @@ class WorkerGroup:
             peak_flops=site.job.settings.peak_flops,
             measured_peak=start.measured_peak,
             compare_replicas=site.job.settings.compare_replicas if start.compare_replicas else "never",
+            casting=site.casting,
+            drill=site.environment.get(DRILL_VARIABLE) if site.job.replica is None else None,
         )
         folder = site.custody.control_folder(start.attempt, rank)
         worker = Worker(rank, folder, spec, Stderr(bound_for, log), self._noted)

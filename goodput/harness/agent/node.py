@@ -7,14 +7,14 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from torch.distributed import TCPStore
 
 from goodput.checkpoint import peer
 from goodput.checkpoint.integrity import verify_checkpoint, verify_snapshot
-from goodput.checkpoint.memory import Held, MemoryTier, Room
+from goodput.checkpoint.memory import WEIGHTS, Held, MemoryTier, Room
 from goodput.checkpoint.storage import write_part
 from goodput.errors import GoodputError, UsageError
 from goodput.harness import messages as m
@@ -31,9 +31,18 @@ from goodput.harness.network import Interface
 from goodput.harness.spawn.processes import Processes
 from goodput.harness.spawn.recipe import PER_WORKER
 from goodput.harness.spawn.warmth import Warmth
-from goodput.harness.worker.protocol import Outdated, Warned
+from goodput.harness.worker.protocol import Casting, Outdated, Warned
 from goodput.monitors.signatures import Signatures
 from goodput.rundir import RunDir
+
+
+class Guests(Protocol):
+    """The replicas of other roles that a node hosts."""
+
+    slot: int | None
+    failed: list[m.ReplicaFailed]
+
+    async def host(self, order: m.Host) -> None: ...
 
 
 class Node:
@@ -42,6 +51,7 @@ class Node:
         self.send: Callable[[m.Report], None] = lambda _: None
         """Set to reach whoever leads now."""
         self.drained = False
+        self.guests: Guests | None = None
         self._job, self._interface = job, interface
         self._custody = Custody(tier, job.slots)
         self._capacity = tier.capacity(job.settings.snapshot_memory)
@@ -54,9 +64,13 @@ class Node:
         self._address: m.Address | None = None
         if job.clustered:
             listener = interface.listen()
-            peer.serve(listener, self._secret, (tier.path, tier.overflow))
+            folders = tier.path, tier.overflow
+            peer.serve(listener, self._secret, (*folders, *(folder / WEIGHTS for folder in folders)))
             self._address = interface.advertised, listener.getsockname()[1]
-        environment, processes = dict(os.environ), Processes()
+        environment, processes = dict(os.environ) | job.environment, Processes()
+        casting, whole = None, job.whole_run(run_dir)
+        if part := job.part:
+            casting = Casting(part.role, part.roles, part.replica, str(whole.path), self.host, self._address)
         self._site = Site(
             job=job,
             node=name,
@@ -68,14 +82,20 @@ class Node:
             processes=processes,
             warmth=self._make_warmth(processes, environment),
             report=self._report,
+            casting=casting,
         )
-        self.gpus = Gpus(name, environment, self._site.signatures, lambda: self._workers, self._report)
+        # A fault in any role's GPU is the node's, and so the job's own agent watches them all.
+        watched = os.environ if job.replica is None else environment
+        self.gpus = Gpus(name, watched, self._site.signatures, lambda: self._workers, self._report)
         self._checks = Checks(job.settings, job.settings.checkpoint_dir or run_dir.checkpoints, tier.path.parent)
 
     def greet(self) -> None:
         workers, seat = self._job.config.nproc_per_node, self._job.preferred_seat
-        self.send(m.Hello(workers, seat, self._address, self._custody.held, self.drained, self.gpus.count))
+        slot = self.guests.slot if self.guests else None
+        self.send(m.Hello(workers, seat, self._address, self._custody.held, self.drained, self.gpus.count, slot))
         self.gpus.repeat_faults()
+        for report in self.guests.failed if self.guests else ():
+            self.send(report)
 
     def tick(self) -> None:
         if self.gpus.has_found_more():
@@ -166,6 +186,8 @@ class Node:
                 return self.gpus.throttling(rank)
             case m.Check():
                 return await self._checks.failures()
+            case m.Host() if self.guests:
+                await self.guests.host(order)
             case m.GetRecipe() if self._site.warmth:
                 return self._site.warmth.recipe
             case m.WarmUp(recipe) if self._site.warmth:

@@ -88,6 +88,7 @@ def _from_page(worker: Worker) -> Sighting:
         phase_age=now - fields.phase_began,
         phase_timeout=fields.phase_timeout or None,
         waits_for_agent=fields.waiting_for_agent,
+        waits_for_role=fields.waits_for_input and worker.has_roles,
         steps_hidden=fields.steps_hidden,
         script_ended=fields.script_ended,
         dump_clock=now - time.time(),

@@ -31,6 +31,7 @@ class Worker:
         on_note: Callable[["Worker", Note], None],
     ) -> None:
         self.rank, self.folder, self.stderr = rank, folder, stderr
+        self.has_roles = spec.casting is not None
         self.pid: int | None = None
         self.code: int | None = None
         self.failed = False

@@ -24,7 +24,7 @@ class Notice(NamedTuple):
 class Allocation:
     def __init__(self, job: Job, cluster: Cluster, books: Books) -> None:
         self._job, self._cluster, self._books = job, cluster, books
-        self._id = os.environ.get("SLURM_JOB_ID")
+        self._id = os.environ.get("SLURM_JOB_ID") if job.replica is None else None
         self._since, self._first_step = time.monotonic(), books.step
         self._batch_host: str | None = None
         self._ends_at: float | None = None

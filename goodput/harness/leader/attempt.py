@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from goodput import directory
 from goodput.checkpoint.memory import Version
 from goodput.console import plural, say
 from goodput.errors import GoodputError
@@ -18,7 +19,7 @@ from goodput.harness.leader.cluster import Member
 from goodput.harness.leader.context import Context, Lineup
 from goodput.harness.leader.soundness import Soundness
 from goodput.harness.leader.watches import Watches
-from goodput.harness.loop import spawn
+from goodput.harness.loop import off_loop, spawn
 from goodput.harness.timeline import Timeline
 from goodput.harness.worker.protocol import (
     Began,
@@ -77,6 +78,8 @@ class Attempt:
     @property
     def attached(self) -> bool:
         """Whether every rank saves through goodput, and so can stop at an agreed step."""
+        if self._context.job.replica is not None:  # its next step may wait for a trainer that has gone
+            return False
         return len(self._began) == self.world_size and self._began[0].source != "script"
 
     @property
@@ -92,6 +95,7 @@ class Attempt:
     async def start(self, source: Source | None, restart_count: int, *, cold: bool) -> None:
         context, self._source = self._context, source
         books, starts = context.recorder.books, {}
+        await self._withdraw(None)  # what a killed launch, or a lost node, had announced
         opened = (await self._ask({self.seats[0]: m.OpenStore()})).get(self.seats[0])
         if opened and not self._lost:
             for seat, name in enumerate(self.seats):
@@ -119,7 +123,7 @@ class Attempt:
                 nodes=self.seats,
                 world_size=self.world_size,
                 warm=self._warm,
-                observed=context.job.program is not None,
+                observed=context.job.program is not None or bool(context.job.part and context.job.part.health),
             )
         )
 
@@ -132,8 +136,8 @@ class Attempt:
                 await self._stop()
         finally:
             self.watches.stop()
-        if context.saver.fatal:
-            raise GoodputError(context.saver.fatal)
+        if self._fatal:
+            raise GoodputError(self._fatal)
         if self._outdated:
             return "outdated"
         # A script that does not attach dies of the signal that it is sent, and a job that is saved has nothing to lose.
@@ -159,6 +163,7 @@ class Attempt:
             await self._cluster.ask(dict.fromkeys(self.seats, order))
             self._closed = True
             self._timeline.close()
+            await self._withdraw(self.seats)
 
     def tick(self) -> None:
         if not self._closed:
@@ -253,7 +258,8 @@ class Attempt:
             def settled() -> bool:
                 # A rank that has attached outlives the signal, and would wait in vain for one that did not.
                 broken = bool(self._exits) and any(began.source != "script" for began in self._began.values())
-                return self.attached or broken or bool(self._lost) or len(self._exits) == self.world_size
+                gone = self._lost or self.watches.hang or len(self._exits) == self.world_size
+                return self.attached or broken or bool(gone)
 
             await self._cluster.changes.until(settled, grace)
         if self.attached and not self._is_over():
@@ -300,8 +306,18 @@ class Attempt:
 
     def _is_over(self) -> bool:
         failed = self._failures or self._lost or self.watches.hang or self._soundness.is_spoilt or self._broken()
-        ended = self._outdated or self._closed or self._context.saver.fatal or len(self._exits) == self.world_size
+        ended = self._outdated or self._closed or self._fatal or len(self._exits) == self.world_size
         return bool(failed or ended)
+
+    @property
+    def _fatal(self) -> str | None:
+        return self._context.saver.fatal or self._context.fatal
+
+    async def _withdraw(self, nodes: list[str] | None) -> None:
+        job = self._context.job
+        if part := job.part:
+            whole = job.whole_run(self._context.run_dir)
+            await off_loop(lambda: directory.withdraw(whole, part.role, part.replica or 0, nodes))
 
     def _broken(self) -> str | None:
         return next((node for node in self._context.broken if node in self.lineup.members), None)

@@ -28,6 +28,10 @@ class Member:
     benched: bool = False
     left: bool = False
     """It was a spare, and was asked to stop."""
+    slot: int | None = None
+    """Whose replicas it hosts."""
+    lent: int = 0
+    """How many of its GPUs are theirs."""
     missed: int = 0
     joined_at: float = field(default_factory=time.monotonic)
     heard_at: float = field(default_factory=time.monotonic)
@@ -110,7 +114,7 @@ class Cluster:
             if member and member.state != "lost":  # it came back before we missed it
                 self.lose(member)
             self.members.pop(up.node, None)  # to the end of the line
-            member = self.members[up.node] = Member(up.node, up.session, report, report.gpus)
+            member = self.members[up.node] = Member(up.node, up.session, report, report.gpus, slot=report.slot)
             self._asked[up.node] = {}
             self.ready.add(up.node)
             if report.drained:

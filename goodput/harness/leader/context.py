@@ -33,6 +33,8 @@ class Context:
     """Of one rank's CPU, which later attempts need not measure again."""
     stop_signal: int | None = None
     """Set when the job is to stop. 0 if it is to start again at once, in other seats."""
+    fatal: str | None = None
+    """Why the job cannot go on, if the reason is not in its own workers."""
 
 
 class Lineup:

@@ -13,8 +13,8 @@ _REMEMBERED = 256
 
 
 class Herald:
-    def __init__(self, recorder: Recorder, role: str) -> None:
-        self._recorder, self._role = recorder, role
+    def __init__(self, recorder: Recorder, role: str, replica: int | None = None) -> None:
+        self._recorder, self._role, self._replica = recorder, role, replica
         self._said: OrderedDict[str, None] = OrderedDict()
 
     def fault(self, fault: Fault, action: Action, outcome: str, noticed: float | None = None) -> None:
@@ -29,6 +29,7 @@ class Herald:
                 action=action,
                 step=fault.step,
                 role=self._role,
+                replica=self._replica,
                 ranks=fault.ranks,
                 nodes=fault.nodes,
                 evidence=fault.evidence,

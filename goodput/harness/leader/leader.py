@@ -1,5 +1,6 @@
 """The story of a job: gather nodes, restore, run an attempt, decide, and go round again."""
 
+import asyncio
 import signal
 import time
 
@@ -16,6 +17,7 @@ from goodput.harness.leader.attempt import Attempt
 from goodput.harness.leader.cluster import Cluster, Member
 from goodput.harness.leader.context import Context
 from goodput.harness.leader.herald import Herald
+from goodput.harness.leader.hosts import Hosts
 from goodput.harness.leader.inspections import Inspections
 from goodput.harness.leader.roll import Roll
 from goodput.harness.leader.saver import Saver
@@ -25,7 +27,7 @@ from goodput.harness.leader.spares import Spares
 from goodput.harness.recorder import Recorder
 from goodput.harness.worker.protocol import Signalled, Warned
 from goodput.ledger.events import Action, Ended, IncidentKind, Saving, Status
-from goodput.monitors.deadlines import Deadlines
+from goodput.monitors.deadlines import FLOOR, FLOOR_WITH_ROLES, Deadlines
 from goodput.policy import Fault, History, Reach
 from goodput.rundir import RunDir
 from goodput.status import Roster
@@ -35,12 +37,13 @@ class Leader:
     def __init__(self, job: Job, cluster: Cluster, recorder: Recorder, run_dir: RunDir, run_id: str) -> None:
         self._job, self._cluster, self._recorder, self._run_dir = job, cluster, recorder, run_dir
         checkpoints = CheckpointDir(job.settings.checkpoint_dir or run_dir.checkpoints)
-        self._herald = Herald(recorder, job.config.role)
+        self._herald = Herald(recorder, job.config.role, job.replica)
         self._saver = Saver(job, checkpoints, run_id, cluster, recorder, self._herald.warn)
         self._sources = Sources(checkpoints, run_id, cluster, self._saver, recorder)
         self._seating = Seating(job, cluster, recorder)
         cadence = Cadence(job.settings.snapshot_every, job.settings.checkpoint_every)
-        deadlines = Deadlines(job.settings.hang_timeout, job.settings.hang_ceiling, job.settings.startup_timeout)
+        settings, floor = job.settings, FLOOR_WITH_ROLES if job.cast else FLOOR
+        deadlines = Deadlines(settings.hang_timeout, settings.hang_ceiling, settings.startup_timeout, floor)
         self._context = Context(job, run_dir, cluster, recorder, self._saver, cadence, deadlines, self._herald.warn)
         self._history = History(restarts=recorder.books.restarts)
         self._attempt: Attempt | None = None
@@ -51,6 +54,9 @@ class Leader:
         self.allocation = Allocation(job, cluster, recorder.books)
         self._roll = Roll(cluster, recorder)
         self._inspections = Inspections(self._context, self._seating, self._herald, self.allocation)
+        self._hosts = Hosts(self._context, self._seating, self._herald)
+        self._back_off = 0.0
+        self._dismissed: Status | None = None
         self.beat = 0
         self.error: GoodputError | None = None
         cluster.on_report, cluster.on_lost = self._hear, self._lose
@@ -74,6 +80,7 @@ class Leader:
         self._recorder.keep_alive()
         self._roll.record(self.roster(None).nodes)
         self._saver.write_if_due()
+        self._hosts.arrange()
         if not self._context.stop_signal and (notice := self.allocation.notice()):
             self._plan_stop(signal.SIGTERM, "preemption", notice.cause, "requeue", f"{notice.headline}: stopping")
         if (attempt := self._attempt) is None:
@@ -99,10 +106,11 @@ class Leader:
         return await self._attempt.watches.profiling.capture(steps, ranks, "requested")
 
     def roster(self, metrics_url: str | None) -> Roster:
-        nodes = self._roll.call(self._seating.seats, self._attempt.lineup.ranks_of if self._attempt else {})
+        apart = self._seating.apart.values()
+        nodes = self._roll.call([*self._seating.seats, *apart], self._attempt.lineup.ranks_of if self._attempt else {})
         warm = [node.name for node in nodes if node.state == "spare" and node.name in self._spares.warm]
         size = self._seating.size
-        least = size.least + -size.least % size.multiple
+        least = size.least + -size.least % size.multiple + len(apart)
         return Roster(nodes, least, metrics_url, warm)
 
     def abandon(self) -> None:
@@ -113,11 +121,14 @@ class Leader:
         """The job's status if this ends it."""
         context, books = self._context, self._recorder.books
         context.stop_signal = context.stop_signal or None  # a change of seats has had its stop
+        if self._back_off:
+            await self._cluster.changes.until(lambda: context.stop_signal, self._back_off)
         self._inspections.clear_out()
         if not await self._seating.gather(lambda: context.stop_signal, self._vacate):
             return self._short_of_nodes()
         if not await self._inspections.pass_seats():
             return None
+        self._hosts.seated()
         self._saver.seats, self._vacate = self._seating.seats, []
         attempt = self._attempt = Attempt(context, self._seating.seats, self._interrupted_at)
         source = await self._sources.choose()
@@ -141,9 +152,12 @@ class Leader:
         if self._context.stop_signal:
             self._herald.fault(fault, "stop", "stopping with the newest snapshot", noticed)
             return "stopped"
-        pool = self._seating.without(fault.nodes)
-        decision = policy.decide(fault, reach, self._history, pool, self._job.settings.max_restarts)
-        self._history, self._cold = decision.history, decision.cold
+        budget = self._job.settings.max_restarts
+        if self._job.replica is None:
+            decision = policy.decide(fault, reach, self._history, self._seating.without(fault.nodes), budget)
+        else:
+            decision = policy.decide_for_replica(fault, reach, self._history, budget)
+        self._history, self._cold, self._back_off = decision.history, decision.cold, decision.delay
         self._interrupted_at = fault.began or noticed
         self._herald.fault(fault, decision.action, decision.reason, noticed)
         for member in (self._cluster.members.get(name) for name in fault.nodes):
@@ -190,10 +204,12 @@ class Leader:
         recorder = self._recorder
         if self._saver.has_unsaved:
             recorder.record(Saving(time=recorder.time()))
-        saved = await self._saver.make_durable()
+        saved, _ = await asyncio.gather(self._saver.make_durable(), self._hosts.dismiss(status))
         if not saved:
             say("the newest state is not on storage; it stays in this machine's memory for the same command to resume")
             status = "failed"
+        elif self._dismissed:
+            status = "succeeded" if self._dismissed == "succeeded" else "stopped"
         elif status == "stopped":
             step, named = self._saver.durable[0], self._job.settings.run_dir or self._job.run_name
             how = "run the same command to resume" if named else f"to resume, add --run-dir {self._run_dir.path}"
@@ -209,6 +225,7 @@ class Leader:
                 else:
                     for each in held:
                         self._saver.catalog.add(member.name, each)
+                self._hosts.joined(member)
                 self._pulse(member)
             case m.Beat():
                 self._pulse(member)
@@ -218,6 +235,10 @@ class Leader:
                 self._inspections.unhealthy(member, report)
             case m.Interrupted(number) | m.Noted(note=Signalled(number)):
                 self._interrupted(member, number)
+            case m.Dismissed(status):
+                self._dismissed, self._context.stop_signal = status, signal.SIGTERM
+            case m.ReplicaFailed():
+                self._hosts.failed(report)
             case m.Noted(note=Warned(text)):
                 self._herald.warn(text)
             case m.Progress() | m.Noted() | m.Failed() | m.Exited() if self._attempt:
@@ -229,12 +250,13 @@ class Leader:
     def _lose(self, member: Member) -> None:
         self._saver.lost(member)
         self._spares.forget(member.name)
+        self._hosts.lost(member)
         self._inspections.forget(member.name)
         if self._attempt:
             self._attempt.lost(member)
 
     def _interrupted(self, member: Member, number: int) -> None:
-        if member.name not in self._seating.seats and member.name != self._cluster.own_name:
+        if member.name not in (*self._seating.seats, *self._seating.apart.values(), self._cluster.own_name):
             self._cluster.tell([member.name], m.Leave("stopped", keep_snapshots=True))  # only a spare is going
             member.left = True
             self._cluster.lose(member)

@@ -44,7 +44,8 @@ class Office:
     ) -> None:
         self._job, self._run_dir, self._cluster, self._recorder = job, run_dir, cluster, recorder
         self._outlets, self._predecessor = Outlets(job, run_dir, recorder), predecessor
-        recorder.launch(began, cluster.own_name, sys.argv, job.settings, takeover=predecessor is not None)
+        roles = job.part.roles if job.part and job.replica is None else []
+        recorder.launch(began, cluster.own_name, sys.argv, job.settings, takeover=predecessor is not None, roles=roles)
         self._leader = Leader(job, cluster, recorder, run_dir, run_id)
         self._roster: Roster | None = None
         self.cut_off = False
@@ -59,9 +60,10 @@ class Office:
         with contextlib.ExitStack() as stack:
             stack.callback(self._outlets.close)
             stack.callback(self._recorder.close)
-            self._outlets.open(host)
-            metrics = f"; metrics at {self._outlets.metrics_url}" if self._outlets.metrics_url else ""
-            say(f"{'taking over' if predecessor else 'run directory'} {self._run_dir.path}{metrics}")
+            if self._job.replica is None:
+                self._outlets.open(host)
+                metrics = f"; metrics at {self._outlets.metrics_url}" if self._outlets.metrics_url else ""
+                say(f"{'taking over' if predecessor else 'run directory'} {self._run_dir.path}{metrics}")
             leading = asyncio.create_task(
                 self._leader.lead((predecessor.name, predecessor.heard_at) if predecessor else None)
             )
@@ -116,10 +118,10 @@ class Office:
 
     def _visit(self, roster: Roster) -> list[Request] | None:
         run_dir, epoch = self._run_dir, self._recorder.epoch
+        with contextlib.suppress(OSError):
+            if run_dir.epoch_file(epoch + 1).exists():
+                return None
         if self._job.clustered:
-            with contextlib.suppress(OSError):
-                if run_dir.epoch_file(epoch + 1).exists():
-                    return None
             write_lease(run_dir, epoch, Lease(self._leader.beat))
         if roster != self._roster:
             write_roster(run_dir, roster)

@@ -10,7 +10,7 @@ from goodput.dashboards.targets import Targets, address, run_name
 from goodput.dashboards.webhook import Webhook
 from goodput.harness.job import Job
 from goodput.harness.recorder import Recorder
-from goodput.rundir import RunDir
+from goodput.rundir import ReplicaBooks, RunDir
 
 _PATIENCE = 20.0
 
@@ -20,7 +20,8 @@ class Outlets:
         self._job, self._run_dir, self._recorder = job, run_dir, recorder
         self._open = contextlib.ExitStack()
         self._targets = Targets(run_dir, job.settings.metrics_targets)
-        self._webhook = Webhook(job.settings.webhook, run_name(run_dir)) if job.settings.webhook else None
+        url = job.settings.webhook
+        self._webhook = Webhook(url, run_name(job.whole_run(run_dir))) if url else None
         if self._webhook:  # now, because a launch can begin with an incident
             recorder.listeners.append(self._webhook.hear)
         self.metrics_url: str | None = None
@@ -29,7 +30,9 @@ class Outlets:
         """`advertised` is the address under which other machines know this one."""
         settings, recorder = self._job.settings, self._recorder
         host = self._job.metrics_host
-        collector = exporter.BooksCollector(recorder.books, recorder.lock, settings.checkpoint_every)
+        collector = exporter.BooksCollector(
+            recorder.books, recorder.lock, settings.checkpoint_every, ReplicaBooks(self._run_dir)
+        )
         try:
             port = self._open.enter_context(exporter.serve(collector, host, settings.metrics_port or 0))
         except OSError as error:
@@ -46,7 +49,7 @@ class Outlets:
         asyncio.get_running_loop().run_in_executor(None, self._wind_up)
 
     def _wind_up(self) -> None:
-        if self._recorder.books.status != "running":
+        if self._recorder.books.status != "running" and self._job.replica is None:
             try:
                 in_background(self._write_post_mortem).result(_PATIENCE)
             except Exception as error:  # whatever it is, the job's outcome stands
@@ -57,6 +60,7 @@ class Outlets:
 
     def _write_post_mortem(self) -> None:
         books = self._recorder.books
+        books.replicas = ReplicaBooks(self._run_dir).read(books.roles[1:])
         self._targets.remove_nodes()
         page = post_mortem.write(self._run_dir, books)
         if books.status != "stopped" and books.step and books.incidents:

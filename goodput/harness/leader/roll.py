@@ -27,7 +27,7 @@ class Roll:
 
     def record(self, nodes: Sequence[NodeStatus]) -> None:
         for node in nodes:
-            gpus = member.gpus if (member := self._cluster.members.get(node.name)) else 0
+            gpus = max(member.gpus - member.lent, 0) if (member := self._cluster.members.get(node.name)) else 0
             if self._recorded.get(node.name) != (node.state, gpus):
                 self._recorded[node.name] = node.state, gpus
                 self._recorder.record(

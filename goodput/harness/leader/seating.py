@@ -17,10 +17,13 @@ class Seating:
         self._job, self._cluster, self._recorder = job, cluster, recorder
         self.size = Size(job.config.min_nodes, job.config.max_nodes, job.settings.node_multiple)
         self.seats = list(recorder.books.nodes)  # not empty after a change of leader
+        self.apart: dict[int, str] = {}
+        """The nodes that have only replicas of other roles, by slot."""
         self._last_call = job.option(5, "last_call_timeout")
 
     def available(self, without: Collection[str] = ()) -> list[str]:
         """In the order in which they are called: by the seat that each asked for, then as they came."""
+        without = {*without, *self.apart.values()}
         ready = [m for m in self._cluster.members.values() if m.state == "ready" and m.name not in without]
         ready.sort(
             key=lambda m: (
@@ -51,7 +54,7 @@ class Seating:
         def enough() -> int:
             # Asked again as each node arrives, so it must not go through them all.
             ready = self._cluster.ready
-            return self.size.usable(len(ready) - len(ready.intersection(vacate)))
+            return self.size.usable(len(ready) - len(ready.intersection([*vacate, *self.apart.values()])))
 
         first = not self.seats
         patience = self._job.join_timeout if first else self._job.rejoin_timeout

@@ -24,12 +24,18 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
-def kill_descendants(spared: Collection[int], reap: Callable[[], None], patience: float) -> list[int]:
-    """Returns those still there after `patience` seconds: stuck in the kernel, as on a dead mount or GPU."""
+def kill_descendants(
+    spared: Collection[int], reap: Callable[[], None], patience: float, *, with_their_own: bool = False
+) -> list[int]:
+    """Returns those still there after `patience` seconds: stuck in the kernel, as on a dead mount or GPU.
+
+    `with_their_own` spares the descendants of the `spared` too, which must then be children of this process. The
+    others' descendants fall to this process, a subreaper, and are killed in turn.
+    """
     deadline = time.monotonic() + patience
     while True:
         reap()
-        doomed = [process for process in psutil.Process().children(recursive=True) if process.pid not in spared]
+        doomed = [each for each in psutil.Process().children(recursive=not with_their_own) if each.pid not in spared]
         if not doomed or time.monotonic() > deadline:
             return [process.pid for process in doomed]
         # Once the processes that they serve are gone, these unlink their shared memory and leave by themselves.

@@ -20,6 +20,9 @@ def spawn_request(
     return wire.Spawn([os.fsencode(word) for word in argv], encoded, list(fds), sorted(cpus) if cpus else None)
 
 
+_keepers: set[int] = set()  # an agent has one for its job, and one for each replica that it hosts
+
+
 class Processes:
     def __init__(self) -> None:
         adopt_orphans()  # should the keeper itself be killed, what it kept falls to us
@@ -72,18 +75,23 @@ class Processes:
         """Returns when every descendant has gone."""
         self._keeper.gone.remove_done_callback(self._replace_keeper)
         self._keeper.close()
-        kill_descendants((), reap_silently, patience=20.0)
+        self._kill_strays(patience=20.0)
 
     def _start_keeper(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = roles.command("keeper", str(theirs.fileno()))
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        _keepers.add(self._process.pid)
         self._keeper = Helper(ours, self.reaped)
         self._keeper.gone.add_done_callback(self._replace_keeper)
 
     def _replace_keeper(self, _: asyncio.Future[None]) -> None:
-        kill_descendants((), reap_silently, patience=2.0)
+        self._kill_strays(patience=2.0)
         self._start_keeper()
         for pid in list(self._watchers):
             self.reaped(wire.Reaped(pid, -signal.SIGKILL))
+
+    def _kill_strays(self, patience: float) -> None:
+        _keepers.discard(self._process.pid)
+        kill_descendants(_keepers, reap_silently, patience, with_their_own=True)

@@ -2,11 +2,12 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from time import monotonic
 from types import FrameType
@@ -20,19 +21,20 @@ from goodput.checkpoint.entries.base import Marked
 from goodput.checkpoint.entries.modules import ModuleEntry
 from goodput.checkpoint.layout import Layout
 from goodput.checkpoint.manifest import is_dcp_folder
-from goodput.checkpoint.peer import Peer
 from goodput.checkpoint.restoring import OnResize
-from goodput.checkpoint.shelves import Files, Folder, LocalFolder, RemoteFolder, Shelf
+from goodput.checkpoint.shelves import Files, Shelf
 from goodput.checkpoint.spread import World
 from goodput.checkpoint.state import State
 from goodput.console import say
 from goodput.errors import StateError
 from goodput.harness.worker.device_timer import DeviceTimer, mark_cuda_stream
+from goodput.harness.worker.fingerprints import Fingerprints
 from goodput.harness.worker.link import AgentLink, Link, agent_link
 from goodput.harness.worker.meter import Meter
 from goodput.harness.worker.page import Page
+from goodput.harness.worker.places import open_places
 from goodput.harness.worker.profiler import Profiler
-from goodput.harness.worker.protocol import Began, Diverged, FromMemory, FromStorage, Signalled, Warned, WorkerSpec
+from goodput.harness.worker.protocol import Began, Diverged, FromStorage, Signalled, Source, Warned, WorkerSpec
 from goodput.harness.worker.rater import Rater, Workload
 from goodput.harness.worker.readings import Readings
 from goodput.harness.worker.run import Run
@@ -114,19 +116,31 @@ def attach(
     atexit.register(_closing.close)
 
     attached.settle_shared_keys(capture, f"{exchange}/keys")
-    step = _restore(attached, link, on_resize, began)
+    step = on_steps = None
+    if source := link.spec.source:
+        step = _restore(attached, link, source, on_resize, began)
+    elif link.spec.is_replica:  # until it turns out to have steps, its heartbeats stand for them
+        link.send(Began(None, "script", monotonic()))
+        on_steps = functools.partial(_start_afresh, link)
+    else:
+        _start_afresh(link)
     meter = Meter(link.page, DeviceTimer(mark_cuda_stream) if torch.cuda.is_initialized() else None)
     readings = Readings(meter, lambda at: link.send(Diverged(at)))
     modules = [entry.module for entry in attached.entries if isinstance(entry, ModuleEntry)]
     measurers = [Rater(link, meter, modules, workload).at_boundary]
     if isinstance(link, AgentLink):
         measurers.append(Profiler(link, meter).at_boundary)
+        if link.spec.drill:
+            measurers.append(Fingerprints(link, meter, attached, state.values()).at_boundary)
     saving = Saving(attached, link, meter, readings, overlap=overlap)
     saving.prepare(capture if step is None else attached.capture(loaders=False))
     _closing.callback(saving.close)
     meter.begin(step or 0)
-    attempt, restored = link.spec.attempt, step is not None
-    return Run(link.page, meter, readings, saving, measurers=measurers, attempt=attempt, restored=restored)
+    run = Run(link.page, meter, readings, saving, measurers=measurers, on_steps=on_steps)
+    run.attempt, run.restored = link.spec.attempt, step is not None
+    if casting := link.spec.casting:
+        run.role, run.replica = casting.role, casting.replica or 0
+    return run
 
 
 def _unsaved_run(world: World) -> Run:
@@ -138,35 +152,31 @@ def _unsaved_run(world: World) -> Run:
     return Run(page, meter, Readings(meter))
 
 
-def _restore(state: State, link: Link, on_resize: OnResize | None, began: float) -> int | None:
-    """The step that was restored, if any."""
-    source, (done, _) = link.spec.source, link.page.totals()
-    if source is None:
-        if link.spec.had_steps:
-            link.send(Warned("this run has done steps, but saved none of them; starting again from step 0"))
-        link.send(Began(0, "none", monotonic(), done=done))
-        return None
-    shelf = _open(source, link.spec, state)
-    name = source.folder if isinstance(source, FromStorage) else f"the snapshot of step {shelf.step}"
-    for absent in state.restore(shelf, name, on_resize):
-        link.send(Warned(f"{name} has nothing for {absent!r}, which stays as the script made it"))
+def _start_afresh(link: Link) -> None:
+    if link.spec.had_steps:
+        link.send(Warned("this run has done steps, but saved none of them; starting again from step 0"))
+    link.send(Began(0, "none", monotonic(), done=link.page.totals()[0]))
+
+
+def _restore(state: State, link: Link, source: Source, on_resize: OnResize | None, began: float) -> int:
+    """Returns the step."""
+    with _open(source, link.spec, state) as shelf:
+        name = source.folder if isinstance(source, FromStorage) else f"the snapshot of step {shelf.step}"
+        for absent in state.restore(shelf, name, on_resize):
+            link.send(Warned(f"{name} has nothing for {absent!r}, which stays as the script made it"))
     now, stored = monotonic(), isinstance(source, FromStorage)
-    link.send(Began(shelf.step, "storage" if stored else "memory", now, now - began, done=done))
+    link.send(Began(shelf.step, "storage" if stored else "memory", now, now - began, done=link.page.totals()[0]))
     return shelf.step
 
 
-def _open(source: FromMemory | FromStorage, spec: WorkerSpec, state: State) -> Shelf:
+@contextlib.contextmanager
+def _open(source: Source, spec: WorkerSpec, state: State) -> Iterator[Shelf]:
     if isinstance(source, FromStorage):
         folder = Path(source.folder)
-        return DcpFolder(folder, state.entries) if is_dcp_folder(folder) else Files.of_checkpoint(folder)
-    addresses = {place.node: place.address for place in source.places if place.node != spec.node}
-    secret = RunDir(Path(spec.run_dir)).secret() if addresses else b""
-    peers = {node: Peer(address, secret) for node, address in addresses.items() if address}
-    folders: list[Folder] = [
-        RemoteFolder(peers[place.node], place.folder) if place.node in peers else LocalFolder(Path(place.folder))
-        for place in source.places
-    ]
-    return Files(source.version.step, folders, {})
+        yield DcpFolder(folder, state.entries) if is_dcp_folder(folder) else Files.of_checkpoint(folder)
+    else:
+        with open_places(source.places, spec.node, RunDir(Path(spec.run_dir))) as folders:
+            yield Files(source.version.step, folders, {})
 
 
 def _take_over(link: AgentLink) -> None:
@@ -175,7 +185,7 @@ def _take_over(link: AgentLink) -> None:
         raise StateError("goodput.attach was called a second time; attach all the state in one dict")
     link.attached = True
     link.ready()
-    if threading.current_thread() is not threading.main_thread():
+    if link.spec.is_replica or threading.current_thread() is not threading.main_thread():
         return
     # Slurm signals every process of a job, and a worker that died of it would lose its newest steps.
     before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}

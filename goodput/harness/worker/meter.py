@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from time import monotonic
+from time import monotonic, sleep
 
 from goodput.harness.worker.device_timer import DeviceTimer
 from goodput.harness.worker.page import MAX_PHASES, Page
+from goodput.ledger.events import TALLIES
 
 _Open = tuple[tuple[int, bool], ...]  # the index of each open phase, and whether it waits for input
 
@@ -17,6 +18,8 @@ class Meter:
         self.done, self._seconds = page.totals()  # from the steps that the optimizer's hooks saw before `attach`
         self.loss = math.nan
         self.tokens = 0.0
+        self.sequence_length: int | None = None
+        self.tallies = dict.fromkeys(TALLIES, 0.0)
         self.step_seconds = 0.0  # of the newest step, without its stall
 
         self._began = self._mark = monotonic()  # of the step; of the stretch not yet credited to phases
@@ -38,6 +41,8 @@ class Meter:
         self._fields.script_ended = False  # training may be on a thread that outlives the script
 
     def step_done(self, steps: int = 1) -> None:
+        if self._fields.delay:
+            _injected_delay(self._fields.delay)
         now = self._credit()
         self.done += steps
         self.step_seconds = now - self._began - self._step_stall
@@ -102,13 +107,14 @@ class Meter:
         for phases, spent in self._device.finished() if self._device else ():
             self._book(phases, spent)
         self._seconds += seconds
-        totals = self._seconds, self._data, self._stall, self.tokens
+        totals = self._seconds, self._data, self._stall, self.tokens, *self.tallies.values()
         self._page.write_row(self.done, now, totals, self.loss, self._phases)
         self._began, self._claimed, self._step_stall = now, 0.0, 0.0
 
     def _show_phase(self) -> None:
         fields = self._fields
         fields.phase = self._open[-1][0] if self._open else -1
+        fields.waits_for_input = any(wait for _, wait in self._open)
         _, fields.phase_timeout, fields.phase_began = min(filter(None, self._deadlines), default=(0.0, 0.0, 0.0))
 
     def _index_for(self, name: str) -> int:
@@ -119,3 +125,8 @@ class Meter:
         self._indices[name] = index
         self._phases.append(0.0)
         return index
+
+
+def _injected_delay(seconds: float) -> None:
+    """A function of its own, so that the stacks of a drill's hang say what it is."""
+    sleep(seconds)

@@ -82,6 +82,10 @@ class OptimizerSteps:
 
             weights = self._torch.nn.ParameterList(p for group in optimizer.param_groups for p in group["params"])
             self._measurers.append(Rater(self._link, self._meter, [weights], Workload()).at_boundary)
+        if self._link.spec.drill:
+            from goodput.harness.worker.fingerprints import of_optimizer
+
+            self._measurers.append(of_optimizer(self._link, self._meter, optimizer).at_boundary)
         return True
 
 

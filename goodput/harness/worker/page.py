@@ -1,7 +1,8 @@
 """The memory that a worker shares with its agent.
 
 Reading it needs neither a thread nor the GIL in the worker, and it outlives a worker that is killed. Each
-field has one writer, except two that one side sets and the other clears: `busy` and `profile_steps`.
+field has one writer, except two that one side sets and the other clears, `busy` and `profile_steps`; and
+`moved_at`, which the agent sets for a server that answers its health check.
 """
 
 import ctypes
@@ -13,10 +14,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from goodput.harness.progress import Row
+from goodput.ledger.events import TALLIES
 
 MAX_PHASES = 64
 _ROWS = 512
-_FIXED = struct.Struct("qq6d")  # phases used, steps done, time, then totals: seconds, data, stall, tokens; loss
+# Phases used, steps done, time and loss; then totals: seconds, data, stall, tokens and the tallies.
+_FIXED = struct.Struct(f"qq{6 + len(TALLIES)}d")
 _ROW_BYTES = _FIXED.size + 8 * MAX_PHASES
 _NAME_BYTES = 128
 
@@ -31,6 +34,7 @@ class Fields(ctypes.Structure):
         ("phase", ctypes.c_int64),  # the innermost open one; -1 for none
         ("phase_timeout", ctypes.c_double),  # of the open phase whose declared deadline comes first; 0 for none
         ("phase_began", ctypes.c_double),  # when that one was entered
+        ("waits_for_input", ctypes.c_bool),  # a `wait` phase is open
         ("witness", ctypes.c_int64),  # the id of the thread that answers the agent's questions; 0 for none
         ("steps_hidden", ctypes.c_bool),
         ("script_ended", ctypes.c_bool),
@@ -41,6 +45,7 @@ class Fields(ctypes.Structure):
         ("stop_at", ctypes.c_int64),
         ("dismissals", ctypes.c_int64),  # rises when a worker that has taken its last snapshot may go on
         ("profile_steps", ctypes.c_int64),
+        ("delay", ctypes.c_double),  # a drill's: seconds to sleep in each step
         ("busy", ctypes.c_bool * 8),
         ("names", (ctypes.c_char * _NAME_BYTES) * MAX_PHASES),
     )
@@ -57,7 +62,7 @@ class Page:
         self._memory = memory
         self.fields = Fields.from_buffer(memory)
         self._read = 0
-        self._last: tuple[float, ...] = (0,) * 8
+        self._last: tuple[float, ...] = (0,) * (8 + len(TALLIES))
         self._last_phases: Sequence[float] = ()
 
     @classmethod
@@ -86,7 +91,7 @@ class Page:
     def write_row(self, done: int, time: float, totals: Sequence[float], loss: float, phases: list[float]) -> None:
         rows = self.fields.rows
         at = _RING + rows % _ROWS * _ROW_BYTES
-        _FIXED.pack_into(self._memory, at, len(phases), done, time, *totals, loss)
+        _FIXED.pack_into(self._memory, at, len(phases), done, time, loss, *totals)
         if phases:
             struct.pack_into(f"{len(phases)}d", self._memory, at + _FIXED.size, *phases)
         self.fields.rows = rows + 1
@@ -95,7 +100,7 @@ class Page:
         """The steps and the seconds in all rows so far."""
         if not self.fields.rows:
             return 0, 0.0
-        _, done, _, seconds, *_ = _FIXED.unpack_from(self._raw(self.fields.rows - 1))
+        _, done, _, _, seconds, *_ = _FIXED.unpack_from(self._raw(self.fields.rows - 1))
         return done, seconds
 
     def read_rows(self) -> list[Row]:
@@ -115,7 +120,7 @@ class Page:
 
     def _row(self, data: bytes, names: list[str]) -> Row:
         fixed, last = _FIXED.unpack_from(data), self._last
-        used, done, time, seconds, waited, stall, tokens, loss = fixed
+        used, done, time, loss, seconds, waited, stall, tokens, *tallies = fixed
         phases = struct.unpack_from(f"{used}d", data, _FIXED.size)
         before = (*self._last_phases, *(0.0,) * used)
         self._last, self._last_phases = fixed, phases
@@ -123,10 +128,13 @@ class Page:
             done=done,
             steps=done - int(last[1]),
             time=time,
-            seconds=seconds - last[3],
-            data=waited - last[4],
-            stall=stall - last[5],
-            tokens=tokens - last[6] if tokens else None,
+            seconds=seconds - last[4],
+            data=waited - last[5],
+            stall=stall - last[6],
+            tokens=tokens - last[7] if tokens else None,
             loss=loss if math.isfinite(loss) else None,
             phases={name: now - then for name, now, then in zip(names, phases, before, strict=False) if now > then},
+            tallies={
+                name: now - then for name, now, then in zip(TALLIES, tallies, last[8:], strict=True) if now != then
+            },
         )

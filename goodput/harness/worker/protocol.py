@@ -7,6 +7,7 @@ import msgspec
 from goodput.checkpoint.memory import Held, Room, Version
 
 SPEC_VARIABLE = "GOODPUT_WORKER"
+DRILL_VARIABLE = "GOODPUT_DRILL"
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -39,6 +40,19 @@ class Program(msgspec.Struct, frozen=True):
     """As the kernel passes them, since an argument need not be valid UTF-8."""
 
 
+class Casting(msgspec.Struct, frozen=True):
+    """A worker's part in a job of several roles."""
+
+    role: str
+    roles: list[str]
+    replica: int | None
+    """None in the first role."""
+    job_dir: str
+    host: str
+    snapshots_at: tuple[str, int] | None
+    """Where this node's agent serves its memory to other nodes."""
+
+
 class WorkerSpec(msgspec.Struct, kw_only=True):
     """Stored as `spec.json` in the worker's control folder, beside the files named below."""
 
@@ -62,6 +76,13 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     peak_flops: float | None = None
     measured_peak: float | None = None
     compare_replicas: str = "never"
+    casting: Casting | None = None
+    drill: str | None = None
+    """The folder for its `Fingerprint`s, if the job is a drill."""
+
+    @property
+    def is_replica(self) -> bool:
+        return self.casting is not None and self.casting.replica is not None
 
 
 SPEC = "spec.json"
@@ -72,6 +93,20 @@ QUESTIONS = "questions"
 TESTIMONY = "testimony"
 STACKS = "stacks"
 PROFILE = "profile"
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """One rank's state after `step` steps."""
+
+    attempt: int
+    rank: int
+    world_size: int
+    step: int
+    at: float
+    attached: bool
+    regroups: bool
+    """DDP will regroup its buckets after a restart, which changes the rounding."""
+    sums: dict[str, int]
 
 
 class Question(msgspec.Struct):

@@ -65,7 +65,7 @@ class Rater:
             rating.counted, dtype = counter.flops or 0.0, counter.dtype
         elif per_step or workload.flops_per_token:
             rating.flops_per_step, rating.flops_per_token = _amount(per_step), _amount(workload.flops_per_token)
-        elif shape := flops_per_token(self._modules, workload.sequence_length and int(workload.sequence_length)):
+        elif shape := flops_per_token(self._modules, int(workload.sequence_length or 0) or self._meter.sequence_length):
             rating.stage, rating.flops_per_token = shape.stage, shape.total
 
         measured = Peak(spec.measured_peak, "measured", "CPU") if spec.measured_peak else None

@@ -10,6 +10,9 @@ import torch
 
 from goodput.checkpoint.spread import local
 from goodput.harness.worker.meter import Meter
+from goodput.ledger.events import COUNTS, MEANS
+
+_KEPT = frozenset({"loss", "tokens", "sequence_length", *COUNTS, *MEANS})
 
 
 class Readings:
@@ -26,7 +29,7 @@ class Readings:
             value = local(value.detach())
         elif not hasattr(value, "__float__"):
             raise TypeError(f"record takes numbers or 0-d tensors, and {name} is a {type(value).__name__}")
-        if name not in ("loss", "tokens"):
+        if name not in _KEPT:
             return
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             # A non-blocking copy lands in pinned memory when the stream gets there; the event says when.
@@ -49,5 +52,13 @@ class Readings:
             if not (math.isfinite(value) or self.diverged):
                 self.diverged = True
                 self._on_diverged(step)
-        elif math.isfinite(value):
+        elif not math.isfinite(value):
+            return
+        elif name == "tokens":
             self._meter.tokens += value
+        elif name == "sequence_length":
+            self._meter.sequence_length = int(value)
+        else:
+            self._meter.tallies[name] += value
+            if name in MEANS:
+                self._meter.tallies[f"{name}_count"] += 1

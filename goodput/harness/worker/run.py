@@ -23,18 +23,21 @@ class Run:
         saving: Saving | None = None,
         *,
         measurers: Sequence[Callable[[], None]] = (),
-        attempt: int = 0,
-        restored: bool = False,
+        on_steps: Callable[[], None] | None = None,
     ) -> None:
-        self.attempt = attempt
+        """Given `on_steps`, heartbeats count as steps until the script takes a real one, and then it is called."""
+        self.role = "default"
+        self.replica = 0
+        """Which of its role's replicas this worker belongs to."""
+        self.attempt = 0
         """Which start of the workers this is, counted from 0 over the whole run."""
-        self.restored = restored
+        self.restored = False
         """Whether state was loaded."""
         self._step: int = page.fields.step
         self._first_step = self._step
         self._finished_at: int | None = None
         self._training = True
-        self._measurers = measurers
+        self._measurers, self._on_steps = measurers, on_steps
         self._meter, self._readings, self._saving = meter, readings, saving
 
     @property
@@ -48,10 +51,10 @@ class Run:
         A step is complete when the loop asks for the next, so `break` or an exception saves no half-done one.
         """
         total = operator.index(total)
+        self._count_steps()
         if self._step > total:  # an earlier stage of the script, which the restored job is past
             return
-        if self._saving and self._step == self._first_step:
-            self._saving.rewind_generators()
+        self.restore_generators()
         if self._step < total:
             self._go_on()
         self._meter.begin(self._step)
@@ -69,13 +72,19 @@ class Run:
             raise
         self.finish()
 
+    def restore_generators(self) -> None:
+        """Undo what set-up has drawn since `attach`. `steps` does this; other loops call it before their first step."""
+        if self._saving and self._step == self._first_step:
+            self._saving.rewind_generators()
+
     def step_done(self) -> None:
         """Complete a step, in a loop that owns its iteration. The attached state must be consistent here."""
+        self._count_steps()
         self._complete(boundary=True)
 
     def finish(self) -> None:
         """End training, and return when the final checkpoint is durable. Every rank must call it."""
-        if self._saving and self._finished_at != self._step:
+        if self._saving and self._finished_at != self._step and not self._on_steps:
             self._saving.take_last(self._step, final=True)
         self._meter.leave_loop()
         self._finished_at, self._training = self._step, False
@@ -97,7 +106,9 @@ class Run:
     def record(self, **values: Any) -> None:
         """Note numbers or 0-d tensors for this step, without waiting for the device.
 
-        `loss` and `tokens` (this rank's share) go to the ledger. Other names are accepted, and not kept.
+        `loss` and `tokens` (this rank's share) go to the ledger, and so do RL's `rollouts`, `rollouts_used`,
+        `rollouts_discarded`, `reward`, `staleness` and `logprob_gap`. The first step's `sequence_length` stands in for
+        `attach`'s. Other names are accepted, and not kept.
         """
         for name, value in values.items():
             if value is not None:
@@ -105,7 +116,17 @@ class Run:
 
     def heartbeat(self) -> None:
         """Show that the worker is making progress although it completes no step."""
-        self._meter.heartbeat()
+        if self._on_steps:
+            self._readings.collect()
+            self._meter.step_done()
+        else:
+            self._meter.heartbeat()
+
+    def _count_steps(self) -> None:
+        if on_steps := self._on_steps:
+            self._on_steps = None
+            self._meter.begin(self._step)
+            on_steps()
 
     def _go_on(self) -> None:
         if not self._training and self._saving:

@@ -33,7 +33,7 @@ from goodput.console import say
 from goodput.errors import DamagedError, GoodputError
 from goodput.harness.worker.bookkeeper import Bookkeeper
 from goodput.harness.worker.page import Page
-from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Taken, Warned, WorkerSpec
+from goodput.harness.worker.protocol import Began, FromStorage, Left, Note, Rating, Taken, Warned, WorkerSpec
 from goodput.ledger import events
 from goodput.rundir import RunDir
 from goodput.settings import Settings
@@ -82,6 +82,8 @@ class Standalone:
             room=Room(str(self._tier.path), str(self._tier.overflow), share, SLOTS),
             fixed_cadence=True,  # no rank may skip a snapshot, since they meet at each
             log=None,
+            flops_per_step=settings.flops_per_step,
+            peak_flops=settings.peak_flops,
         )
         self._cadence = Cadence(settings.snapshot_every, settings.checkpoint_every)
         self.page.fields.snapshot_every = self._cadence.every
@@ -109,6 +111,8 @@ class Standalone:
                     self._bookkeeper.timeline.began(note)
                     if note.source == "storage":
                         say(f"resumed at step {note.step} from {self._opening.source}")
+            case Rating() if self._bookkeeper:  # the other ranks are taken to be like this one
+                self._bookkeeper.timeline.rated([note] * self._world.size)
             case Warned(text) if self._world.rank == 0 and text not in self._said:
                 self._said.add(text)
                 say(text)

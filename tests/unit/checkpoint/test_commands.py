@@ -20,8 +20,9 @@ from goodput.checkpoint.shelves import Files
 from goodput.checkpoint.spread import World
 from goodput.checkpoint.state import State
 from goodput.cli.main import main
+from goodput.drill.faults import flip_a_bit
 from tests.support.jobs import GOODPUT
-from tests.support.saving import flip_a_bit, forge_values
+from tests.support.saving import forge_values
 from tests.support.states import assert_same
 
 # Two ranks of FSDP2 at step 2. Element i of the weight is i, and of its momentum -i.

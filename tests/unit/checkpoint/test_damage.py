@@ -18,8 +18,9 @@ from goodput.checkpoint.manifest import Chunk, tiling_problem
 from goodput.checkpoint.spread import World
 from goodput.checkpoint.state import State
 from goodput.checkpoint.tensorfile import describe
+from goodput.drill.faults import flip_a_bit
 from goodput.errors import DamagedError, GoodputError, StateError, UsageError
-from tests.support.saving import edit_json, flip_a_bit, forge_values, restore
+from tests.support.saving import edit_json, forge_values, restore
 
 SHARD, OWN, VALUES = "shard-00000.safetensors", "ranks/rank-00000.safetensors", "ranks/rank-00000.json"
 

@@ -14,9 +14,10 @@ import goodput
 from goodput.checkpoint.integrity import verify_checkpoint
 from goodput.checkpoint.retention import Stamp, expired, is_milestone
 from goodput.checkpoint.storage import CheckpointDir, write_part
+from goodput.drill.faults import flip_a_bit
 from goodput.errors import DamagedError, UsageError
 from tests.support.ranks import on_ranks
-from tests.support.saving import Bench, flip_a_bit, restore
+from tests.support.saving import Bench, restore
 
 
 def count_to(total, **options):
@@ -176,7 +177,8 @@ def interrupt_each_operation(folder, step, harm):
         assert not list(checkpoints.path.glob(".*"))
         shutil.rmtree(bench.folder)
         if unharmed:
-            return position
+            break
+    return position
 
 
 @pytest.mark.parametrize(("step", "harm"), [(2, "kill"), (1, "kill"), (2, "full"), (1, "full")])

@@ -96,3 +96,14 @@ groups:
         annotations:
           summary: "{{ $labels.run }}: {{ $value | humanizePercentage }} of each step waits for {{ $labels.node }}"
           description: "`goodput drain` moves its ranks to a spare."
+
+      # Either large, or several times what it has been. The gap widens before the reward falls.
+      - alert: GoodputLogprobGap
+        expr: |
+          goodput_rl_logprob_gap > 0.2
+            or goodput_rl_logprob_gap > 3 * avg_over_time(goodput_rl_logprob_gap[1h] offset 30m) > 0.02
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }}: sampler and trainer disagree by {{ $value | humanize }} nats a token"
+          description: "Check precision, kernels and staleness."

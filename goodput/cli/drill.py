@@ -1,0 +1,113 @@
+"""`goodput drill`."""
+
+import argparse
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from goodput.cli.output import add_format_flag, as_json
+from goodput.console import printable, say
+from goodput.drill.drill import FAULTS, FEWEST_STEPS, Drill, Plan
+from goodput.drill.verdict import Outcome
+from goodput.errors import EXIT_FAILED, UsageError
+from goodput.harness.flags import leading_flags, spelt, takes_a_value
+from goodput.monitors.deadlines import FLOOR_WITH_ROLES
+
+_OWN = dict.fromkeys(["steps", "faults", "spares", "scratch-dir", "format"], True) | {"help": False}
+# All nodes run on this machine, so where the real job's are does not matter.
+_PLACES = {"standalone", "node-rank", "master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv-id"}
+_MOST_NODES = 16
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    if argv[:1] in (["-h"], ["--help"]):
+        parser.parse_args(argv[:1])
+    valued = takes_a_value() | _OWN
+    short = {"m": "module", "r": "redirects", "t": "tee", "h": "help"}
+    flags, script = leading_flags(argv, short, lambda name: valued.get(name, False))
+    args = parser.parse_args(spelt(flag for flag in flags if flag[0] in _OWN))
+    plan = _plan(args, spelt(flag for flag in flags if flag[0] not in _OWN.keys() | _PLACES), script)
+    try:
+        args.scratch_dir.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix="drill-", dir=args.scratch_dir)).absolute()
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {args.scratch_dir} ({error.strerror}); choose another --scratch-dir"
+        ) from error
+
+    say("drill: two clean runs")
+    drill, outcomes = Drill(plan, scratch), []
+    for fault in args.faults:
+        say(f"drill: {fault.replace('_', ' ')}")
+        outcomes.append(drill.run(fault))
+    passed, noise = all(each.passed is not False for each in outcomes), drill.baseline.first_difference
+    if passed:
+        shutil.rmtree(scratch, ignore_errors=True)
+    if args.format == "json":
+        first = noise._asdict() if noise else None
+        print(as_json({"passed": passed, "deterministic": not noise, "clean_runs_differ": first, "faults": outcomes}))
+    else:
+        lines = _table(outcomes)
+        if noise:
+            lines += ["", f"The job is not deterministic: two clean runs differ in {noise.key} at step {noise.step}."]
+        print(printable("\n".join([*lines, "", "Passed" if passed else f"Failed; the runs are kept in {scratch}"])))
+    return 0 if passed else EXIT_FAILED
+
+
+def _plan(args: argparse.Namespace, flags: list[str], script: list[str]) -> Plan:
+    import torch
+
+    from goodput.harness.command_line import parse
+
+    if not script and not any(flag.startswith("--config") for flag in flags):
+        raise UsageError("no script was given; the usage is: goodput drill [flags] SCRIPT [args]")
+    job = parse([*flags, "--", *script])
+    nodes = len(job.cast.placement) if job.cast else job.config.max_nodes
+    if args.steps < FEWEST_STEPS or args.spares < 0:
+        raise UsageError(f"--steps must be {FEWEST_STEPS} or more, and --spares 0 or more")
+    if nodes + args.spares > _MOST_NODES:
+        raise UsageError(f"a drill runs all its nodes on this machine, at most {_MOST_NODES}; lower --nnodes")
+    count = torch.cuda.device_count()
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    warm = job.settings.restart == "warm" and job.program is not None
+    patience = job.settings.hang_timeout or FLOOR_WITH_ROLES
+    return Plan(flags, ["--", *script], job.args.rdzv_conf, nodes, args.spares, args.steps, gpus, warm, patience)
+
+
+def _table(outcomes: list[Outcome]) -> list[str]:
+    words = {True: "yes", False: "NO", None: "-"}
+    lines = [f"{'Fault':<20}{'Recovered':>9}{'in':>9}{'Steps lost':>12}{'Right culprit':>15}{'Same state':>12}"]
+    for each in outcomes:
+        seconds = "-" if each.seconds is None else f"{each.seconds:.1f} s"
+        lost = "-" if each.steps_lost is None else each.steps_lost
+        lines.append(
+            f"{each.fault.replace('_', ' '):<20}{words[each.recovered]:>9}{seconds:>9}{lost:>12}"
+            f"{words[each.right_culprit]:>15}{words[each.same_state]:>12}"
+        )
+        lines += [f"  {each.note}"] if each.note else []
+    return lines
+
+
+def _faults(text: str) -> list[str]:
+    names = [name.strip().lower().replace("-", "_") for name in text.split(",") if name.strip()]
+    if not names or not set(names) <= set(FAULTS):
+        raise argparse.ArgumentTypeError(f"expected some of {', '.join(FAULTS)}")
+    return list(dict.fromkeys(names))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="goodput drill",
+        usage="goodput drill [flags] SCRIPT [args]",
+        description="Run a job on this machine, clean and under faults, and say whether it recovers to the same state.",
+        epilog="Flags of `goodput run` and of torchrun go to the job. Exits with 1 if any fault is not survived.",
+    )
+    add = parser.add_argument
+    add("--steps", metavar="N", type=int, default=40, help="how far each run goes (default: %(default)s)")
+    add("--faults", metavar="A,B", type=_faults, default=FAULTS, help=f"some of {', '.join(FAULTS)} (default: all)")
+    add("--spares", metavar="N", type=int, default=1, help="for the loss of a node (default: 1)")
+    add("--scratch-dir", metavar="DIR", type=Path, default=Path("goodput-runs"), help="(default: %(default)s)")
+    add_format_flag(parser)
+    return parser

@@ -1,0 +1,127 @@
+"""A job of several nodes, all on this machine: each is an agent with a memory of its own."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from goodput.checkpoint.memory import SHARED_MEMORY
+from goodput.drill.faults import Target, find_workers, signal_tree
+from goodput.harness.spawn.descendants import die_with_parent
+from goodput.rundir import RunDir
+
+
+class LocalCluster:
+    """The nodes are n1, n2 and so on. The first `nodes` of them work, and any others are spares."""
+
+    def __init__(
+        self,
+        run_dir: RunDir,
+        nodes: int,
+        flags: Sequence[str],
+        script: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        rdzv_conf: str = "",
+        logs: Path | None = None,
+    ) -> None:
+        """The agents' output goes to a file for each in `logs`, or else to ours."""
+        self.run_dir = run_dir
+        self.agents: dict[str, subprocess.Popen[bytes]] = {}
+        where = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else None
+        self.memory = Path(tempfile.mkdtemp(prefix="goodput-local-", dir=where))
+        self._nodes, self._flags, self._script, self._rdzv_conf, self._logs = nodes, flags, script, rdzv_conf, logs
+        self._environment = {name: value for name, value in environment.items() if not name.startswith("SLURM")}
+        self._environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PET_STANDALONE": "0"}
+        self._port = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for name in list(self.agents):
+            self.power_off(name)
+        shutil.rmtree(self.memory, ignore_errors=True)
+
+    def launch(self, spares: int, leader: str = "n1", own: Callable[[int], Mapping[str, str]] = lambda _: {}) -> None:
+        """`own` gives the variables of each seat."""
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self._port = listener.getsockname()[1]
+        for seat in range(self._nodes + spares):
+            self.start(f"n{seat + 1}", seat, own(seat), leads=leader == f"n{seat + 1}")
+
+    def start(self, name: str, seat: int, variables: Mapping[str, str] | None = None, *, leads: bool = False) -> None:
+        conf = filter(None, [self._rdzv_conf, f"seat={seat},is_host={leads},last_call_timeout=600"])
+        ours = {
+            "nnodes": self._nodes,
+            "rdzv-backend": "c10d",
+            "rdzv-endpoint": f"127.0.0.1:{self._port}",
+            "rdzv-conf": ",".join(conf),
+            "local-addr": "127.0.0.1",
+            "node-name": name,
+            "run-dir": self.run_dir.path,
+            "snapshot-dir": self.memory / name,
+        }
+        words = [*self._flags, *(f"--{flag}={value}" for flag, value in ours.items()), *self._script]
+        with (self._logs / f"{name}.log").open("ab") if self._logs else open(os.dup(2), "wb") as output:  # noqa: PTH123
+            self.agents[name] = subprocess.Popen(
+                [sys.executable, "-m", "goodput", "run", *words],
+                env=self._environment | dict(variables or {}),
+                stdout=output,
+                stderr=output,
+                preexec_fn=die_with_parent,  # noqa: PLW1509
+            )
+
+    @property
+    def is_running(self) -> bool:
+        return any(agent.poll() is None for agent in self.agents.values())
+
+    @property
+    def leader(self) -> str:
+        return self.run_dir.holder(self.run_dir.newest_epoch()).node
+
+    def workers(self, role: str | None = None) -> list[Target]:
+        return find_workers(self.memory, role)
+
+    def until(self, condition: Callable[[], object], patience: float = float("inf"), poll: float = 0.02) -> bool:
+        """Whether the condition came true before the job ended, and in time."""
+        deadline = time.monotonic() + patience
+        while self.is_running and time.monotonic() < deadline:
+            if condition():
+                return True
+            time.sleep(poll)
+        return bool(condition())
+
+    def wait(self) -> int:
+        """The job's exit code."""
+        return max((agent.wait() for agent in self.agents.values()), default=0)
+
+    def power_off(self, name: str) -> None:
+        """Its agent, its workers and its memory all go."""
+        agent = self.agents.pop(name)
+        processes = signal_tree(agent.pid, signal.SIGKILL) if agent.poll() is None else []
+        agent.wait()
+        self._until_dead(processes)
+        shutil.rmtree(self.memory / name, ignore_errors=True)
+
+    def signal(self, name: str, number: int) -> None:
+        self.agents[name].send_signal(number)
+
+    @staticmethod
+    def _until_dead(processes: Sequence[psutil.Process]) -> None:
+        """Not until they are gone: in a container, init may never reap them."""
+        deadline = time.monotonic() + 5
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.002)

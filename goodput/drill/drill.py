@@ -1,0 +1,208 @@
+"""`goodput drill`: run a job clean and under each fault, each time in a scratch run directory."""
+
+import contextlib
+import os
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from goodput.drill.cluster import LocalCluster
+from goodput.drill.faults import Target, flip_a_bit
+from goodput.drill.trail import Trail
+from goodput.drill.verdict import Baseline, Culprit, Outcome, blames
+from goodput.errors import GoodputError
+from goodput.harness.worker.protocol import DRILL_VARIABLE
+from goodput.rundir import RunDir
+from goodput.status import read_roster
+
+FAULTS = ("crash", "hang", "stop", "slow_rank", "node_loss", "leader_loss", "preemption", "damaged_checkpoint")
+FEWEST_STEPS = 6
+_STEPS_TO_NAME_A_STRAGGLER = 200
+_TIME_TO_WARM_UP = 60.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    flags: Sequence[str]
+    script: Sequence[str]
+    rdzv_conf: str
+    nodes: int
+    spares: int
+    steps: int
+    gpus: Sequence[str]
+    """The names of this machine's, which several nodes divide."""
+    warm: bool
+    hang_timeout: float
+
+
+@dataclass
+class _Trial:
+    cluster: LocalCluster
+    trail: Trail
+    patience: float = float("inf")
+
+    def until(self, condition: Callable[[], object]) -> bool:
+        def read_and_check() -> object:
+            self.trail.read()
+            return condition()
+
+        return self.cluster.until(read_and_check, self.patience)
+
+    def pause(self, step: int) -> Path:
+        return self.trail.folder / f"pause-{step}"
+
+
+class Drill:
+    def __init__(self, plan: Plan, scratch: Path) -> None:
+        """Makes the two clean runs. Raises GoodputError if they are no basis for a drill."""
+        self._plan, self._scratch, began = plan, scratch, time.monotonic()
+        first = self._run_clean("clean-1")
+        self._patience = 3 * (time.monotonic() - began) + 4 * plan.hang_timeout + 120
+        second = self._run_clean("clean-2")
+        if first.steps[0] != second.steps[0]:
+            raise GoodputError(
+                "the second clean run went on from the first one's state; have the script keep its own checkpoints "
+                "under $GOODPUT_RUN_DIR, which is new for each run of a drill"
+            )
+        self.baseline = Baseline(first, second, plan.steps)
+        times = sorted(each.at for each in first.all if each.rank == 0)
+        self._step_seconds = statistics.median(after - before for before, after in pairwise(times))
+
+    def run(self, fault: str) -> Outcome:
+        if reason := self._why_not(fault):
+            return Outcome(fault=fault, note=f"skipped: {reason}")
+        steps, spares = self.baseline.steps, self._plan.spares if fault.endswith("_loss") else 0
+        at = steps[len(steps) // 2]
+        with self._trial(fault) as trial:
+            trial.patience = self._patience
+            trial.pause(at).touch()
+            if fault == "damaged_checkpoint":
+                trial.pause(steps[0]).touch()
+            self._launch(trial, spares, fault)
+            outcome = self._slow(trial, at) if fault == "slow_rank" else self._interrupt(trial, fault, at)
+            if outcome.recovered:
+                outcome.same_state, difference = self.baseline.compare(trial.trail)
+                outcome.note = "; ".join(filter(None, [outcome.note, difference]))
+        if not outcome.recovered:
+            outcome.note = f"it did not get to step {steps[-1]}; its output is in {self._scratch / fault}"
+        outcome.passed = False not in (outcome.recovered, outcome.right_culprit, outcome.same_state)
+        return outcome
+
+    def _why_not(self, fault: str) -> str | None:
+        if fault == "slow_rank" and self.baseline.example.world_size == 1:
+            return "a lone rank keeps nobody waiting"
+        if fault == "damaged_checkpoint" and not self.baseline.example.attached:
+            return "the script keeps its own checkpoints"
+        return "there is no spare" if fault.endswith("_loss") and not self._plan.spares else None
+
+    def _interrupt(self, trial: _Trial, fault: str, at: int) -> Outcome:
+        outcome, cluster, trail = Outcome(fault=fault, recovered=False), trial.cluster, trial.trail
+        if fault == "damaged_checkpoint":  # an earlier one, to fall back to
+            if not trial.until(lambda: trail.has(self.baseline.steps[0])):
+                return outcome
+            self._preempt(trial, self.baseline.steps[0])
+            self._launch(trial, 0, fault)
+        if not trial.until(lambda: trail.has(at)) or not (workers := cluster.workers()):
+            return outcome
+        if fault.endswith("_loss") and self._plan.warm:
+            cluster.until(lambda: read_roster(cluster.run_dir).warm, _TIME_TO_WARM_UP)
+        known, began = len(cluster.run_dir.read_books().incidents), time.monotonic()
+        culprit = self._strike(trial, fault, workers[-1], at)
+        trial.pause(at).unlink(missing_ok=True)
+
+        attempt = workers[-1].attempt + 1
+        ended = self.baseline.steps[-1]
+        if not trial.until(lambda: trail.has(ended) and trail.first_of(attempt)) or not (
+            back := trail.first_of(attempt)
+        ):
+            return outcome
+        reached = max(each.step for each in trail.all if each.attempt < attempt)
+        outcome.recovered, outcome.seconds, outcome.steps_lost = True, back.at - began, max(reached + 1 - back.step, 0)
+        outcome.right_culprit, outcome.note = blames(cluster.run_dir.read_books().incidents[known:], culprit)
+        if fault == "damaged_checkpoint" and not any(cluster.run_dir.checkpoints.glob("step-*.damaged-*")):
+            outcome.right_culprit, outcome.note = False, "the damaged checkpoint was not set aside"
+        return outcome
+
+    def _strike(self, trial: _Trial, fault: str, worker: Target, at: int) -> Culprit:
+        cluster = trial.cluster
+        if fault.endswith("_loss"):
+            node = cluster.leader if fault == "leader_loss" else worker.node
+            cluster.power_off(node)
+            return Culprit("node_lost", [], [node])
+        if fault in ("preemption", "damaged_checkpoint"):
+            self._preempt(trial, at)
+            if fault == "damaged_checkpoint":
+                newest = cluster.run_dir.checkpoints / f"step-{cluster.run_dir.read_books().step}"
+                for path in sorted(newest.rglob("*.safetensors"), key=lambda path: path.stat().st_size)[-1:]:
+                    flip_a_bit(path)
+            self._launch(trial, 0, fault)
+            return Culprit("preemption", [], [])
+        {"crash": worker.crash, "hang": worker.hang, "stop": worker.stop}[fault]()
+        return Culprit("crash" if fault == "crash" else "hang", [worker.rank], [worker.node])
+
+    def _preempt(self, trial: _Trial, at: int) -> None:
+        cluster, workers = trial.cluster, trial.cluster.workers()
+        cluster.signal("n1", signal.SIGTERM)
+        if self.baseline.example.attached:  # or they would race ahead of the order to stop
+            trial.until(lambda: all(worker.page.fields.stop_at >= 0 for worker in workers))
+        trial.pause(at).unlink()
+        trial.until(lambda: False)
+        for name in list(cluster.agents):
+            cluster.power_off(name)
+
+    def _slow(self, trial: _Trial, at: int) -> Outcome:
+        outcome, cluster, trail = Outcome(fault="slow_rank", recovered=False), trial.cluster, trial.trail
+        if not trial.until(lambda: trail.has(at)) or not (workers := cluster.workers()):
+            return outcome
+        worker, enough = workers[-1], at + _STEPS_TO_NAME_A_STRAGGLER
+        delay = max(self._step_seconds, 0.02)
+        worker.slow_down(delay)
+        trial.pause(at).unlink()
+        trial.patience += 3 * delay * _STEPS_TO_NAME_A_STRAGGLER
+        trial.until(lambda: trail.has(enough) or cluster.run_dir.read_books().incidents)
+        worker.slow_down(0)
+        outcome.recovered, outcome.steps_lost = trial.until(lambda: trail.has(self.baseline.steps[-1])), 0
+        if (incidents := cluster.run_dir.read_books().incidents) or trail.has(enough):
+            outcome.right_culprit, outcome.note = blames(incidents, Culprit("straggler", [worker.rank], [worker.node]))
+        else:
+            outcome.note = "the job ended before a straggler could be told from noise"
+        return outcome
+
+    def _run_clean(self, name: str) -> Trail:
+        with self._trial(name) as trial:
+            self._launch(trial, 0, name)
+            complete = trial.until(lambda: len(trial.trail.steps) >= self._plan.steps)
+            if not complete and trial.cluster.wait():
+                raise GoodputError(f"the job fails without any fault; its output is in {self._scratch / name}")
+        if (steps := len(trial.trail.steps)) < FEWEST_STEPS:
+            raise GoodputError(f"the job showed {steps} steps, and a drill needs {FEWEST_STEPS} of a torch optimizer")
+        return trial.trail
+
+    @contextlib.contextmanager
+    def _trial(self, name: str) -> Iterator[_Trial]:
+        plan, folder = self._plan, self._scratch / name
+        run_dir, trail = RunDir(folder / "run"), Trail(folder / "fingerprints")
+        trail.folder.mkdir(parents=True)
+        # Nothing of a drill may reach the real run's storage, dashboards or pager.
+        flags = [*plan.flags, f"--checkpoint-dir={run_dir.checkpoints}", f"--metrics-targets={folder / 'targets'}"]
+        flags += ["--metrics-port=0", "--webhook=none", "--check=never", "--profile=never"]
+        environment = os.environ | {DRILL_VARIABLE: str(trail.folder), "GOODPUT_RUN_DIR": str(run_dir.path)}
+        with LocalCluster(
+            run_dir, plan.nodes, flags, plan.script, environment, rdzv_conf=plan.rdzv_conf, logs=folder
+        ) as cluster:
+            yield _Trial(cluster, trail)
+
+    def _launch(self, trial: _Trial, spares: int, fault: str) -> None:
+        plan = self._plan
+        lost = 0 if fault == "leader_loss" else plan.nodes - 1
+
+        def gpus(seat: int) -> Mapping[str, str]:
+            share, seat = len(plan.gpus) // plan.nodes, seat if seat < plan.nodes else lost
+            return {"CUDA_VISIBLE_DEVICES": ",".join(plan.gpus[seat * share :][:share])} if share else {}
+
+        # A lone node would lead, so for a loss that is not the leader's, the spare does.
+        trial.cluster.launch(spares, "n2" if fault == "node_loss" and plan.nodes == 1 else "n1", gpus)

@@ -1,0 +1,70 @@
+"""What one fault did to the job, judged against its clean runs. Pure."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from goodput.drill.trail import Trail
+from goodput.ledger.summary import IncidentSummary
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """A row of the table. None is for what was not, or could not be, measured."""
+
+    fault: str
+    passed: bool | None = None
+    recovered: bool | None = None
+    seconds: float | None = None
+    """From the fault to the next finished step."""
+    steps_lost: int | None = None
+    right_culprit: bool | None = None
+    same_state: bool | None = None
+    note: str = ""
+
+
+class Culprit(NamedTuple):
+    """What the one incident should say. Empty lists match anything."""
+
+    kind: str
+    ranks: list[int]
+    nodes: list[str]
+
+
+class Baseline:
+    """Two clean runs. What differs between them says nothing about a fault."""
+
+    def __init__(self, first: Trail, second: Trail, steps: int) -> None:
+        self.trail, self.steps = first, first.steps[:steps]
+        self.example = first.all[0]
+        differences = list(first.differences(second, self.steps))
+        self.first_difference = differences[0] if differences else None
+        self._noisy = {difference.key for difference in differences}
+
+    def compare(self, trail: Trail) -> tuple[bool | None, str]:
+        """Whether the state stayed the same, and if not, where it did not and why that may be."""
+        differences = (each for each in self.trail.differences(trail, self.steps) if each.key not in self._noisy)
+        if (found := next(differences, None)) is None:
+            return None if self._noisy else True, ""
+        return False, f"{found.key} differs first, at step {found.step} on rank {found.rank}: {self._likely_reason()}"
+
+    def _likely_reason(self) -> str:
+        if not self.example.attached:
+            return "the script's own checkpoint likely lacks something, such as a generator or its place in the data"
+        unattached = "something that is carried from step to step, such as the place in the data, is not attached"
+        if self.example.regroups:
+            return f"likely DDP regrouped its buckets (find_unused_parameters=True avoids that); or else {unattached}"
+        return f"likely {unattached}"
+
+
+def blames(incidents: Sequence[IncidentSummary], culprit: Culprit) -> tuple[bool, str]:
+    # Several nodes on one machine slow each other, so a straggler beside another fault is no mistake.
+    relevant = [each for each in incidents if each.kind != "straggler" or culprit.kind == "straggler"]
+    said = [
+        Culprit(each.kind, each.ranks if culprit.ranks else [], each.nodes if culprit.nodes else [])
+        for each in relevant
+    ]
+    if said == [culprit]:
+        return True, ""
+    told = "; ".join(f"{each.kind} ({each.cause}) of ranks {each.ranks} on {each.nodes}" for each in relevant)
+    return False, f"expected one {culprit.kind}, and the ledger has: {told or 'no incident'}"

@@ -1,0 +1,181 @@
+"""Weights from the trainer to the samplers, as snapshots of the model alone.
+
+Each of the trainer's ranks copies its share into a ring of slots in its node's memory, and lists them in
+`RUN_DIR/weights/rank-R.json`. A follower reads from there, or from that node's agent, whatever its own sharding.
+The trainer never waits for a reader: a reader that has been overtaken sees so afterwards, and reads again.
+"""
+
+import atexit
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from goodput.checkpoint import memory
+from goodput.checkpoint.manifest import values_file
+from goodput.checkpoint.shelves import Files
+from goodput.checkpoint.snapshotter import Snapshotter
+from goodput.checkpoint.spread import World, shape_of
+from goodput.checkpoint.state import State
+from goodput.checkpoint.stored import Stored
+from goodput.console import say
+from goodput.errors import DamagedError, StateError
+from goodput.harness.worker.places import open_places
+from goodput.harness.worker.protocol import Place
+from goodput.harness.worker.run import Run
+from goodput.publish import publish
+from goodput.rl.lineage import Version, is_discarded
+from goodput.rl.peers import own_part
+from goodput.rundir import RunDir
+
+_POLL = 0.02
+
+
+class _Listing(msgspec.Struct):
+    world_size: int
+    resumes: dict[int, int]
+    offered: list[tuple[Version, Place]] = []
+
+
+class Publisher:
+    """The trainer's side. Make it after `attach`, on every rank; it publishes the weights as they are."""
+
+    def __init__(self, run: Run, model: nn.Module) -> None:
+        self._spec, self._casting = own_part()
+        self._run, self._world, self._job = run, World.current(), RunDir(Path(self._casting.job_dir))
+        earlier = _read_listing(self._job, 0)
+        self._listing = _Listing(self._world.size, (earlier.resumes if earlier else {}) | {run.attempt: run.step})
+        self._write_listing()  # the slots are about to be used again
+        room = self._spec.room
+        inside, overflow = (str(Path(each, memory.WEIGHTS)) for each in (room.memory, room.overflow))
+        room = memory.Room(inside, overflow, room.capacity, memory.SLOTS)
+        state = State({"model": model}, self._world)
+        state.settle_shared_keys(state.capture(), f"goodput/weights/{run.attempt}")
+        self._snapshotter = Snapshotter(state, room, overlap=False, on_taken=self._offer, warn=say)
+        atexit.register(self._snapshotter.close)
+        self.version = Version(run.attempt, -1, run.step)
+        self.publish()
+
+    def publish(self) -> Version:
+        """Call on every rank. It costs one copy of this rank's share."""
+        self.version = version = Version(self._run.attempt, self.version.number + 1, self._run.step)
+        with self._run.phase("weight_sync"):
+            slots = [version.number % memory.SLOTS]
+            if not self._snapshotter.take(_stamp(version, self._world.size), slots, lambda _: None, required=True):
+                raise OSError("goodput: there is no room to publish the weights, in memory or on disk")
+        return version
+
+    def is_discarded(self, version: Sequence[int]) -> bool:
+        """Whether the trainer has since gone back to before these weights."""
+        return is_discarded(Version(*version), self._listing.resumes)
+
+    def accept(self, version: Sequence[int], rollouts: int = 1, max_staleness: int | None = None) -> bool:
+        """Whether rollouts made with these weights may be trained on. They are counted as used, or as discarded.
+
+        `max_staleness` is how many steps the weights may be behind.
+        """
+        staleness = self._run.step - Version(*version).step
+        if self.is_discarded(version) or (max_staleness is not None and staleness > max_staleness):
+            self._run.record(rollouts_discarded=rollouts)
+            return False
+        self._run.record(rollouts_used=rollouts, staleness=staleness)
+        return True
+
+    def _offer(self, held: memory.Held, cost: float) -> None:
+        place = Place(self._spec.node, self._casting.snapshots_at, held.folder)
+        self._listing.offered = [*self._listing.offered, (self.version, place)][-memory.SLOTS :]
+        self._write_listing()
+
+    def _write_listing(self) -> None:
+        self._job.weights.mkdir(exist_ok=True)
+        publish(self._job.weights / f"rank-{self._world.rank}.json", msgspec.json.encode(self._listing))
+
+
+class Follower:
+    """A sampler's side. `model` has the trainer's parameter names, in any sharding and dtype, on any device."""
+
+    def __init__(self, run: Run, model: nn.Module) -> None:
+        self._spec, casting = own_part()
+        self._run, self._job = run, RunDir(Path(casting.job_dir))
+        self._state = State({"model": model}, World.current())
+        self.version: Version | None = None
+        """Of the weights in the model."""
+
+    def fetch(self) -> Version:
+        """Load the newest weights, unless the model has them, and return their version.
+
+        It waits, with heartbeats, only while the model has none that may be used: at the start, or after a rollback.
+        In a replica of several ranks, call it on all of them: they use their process group to get the same version.
+        """
+        if (version := self._agreed()) is None:
+            with self._run.phase("wait_for_weights", wait=True):
+                while (version := self._agreed()) is None:
+                    self._run.heartbeat()
+                    time.sleep(_POLL)
+        return version
+
+    def _agreed(self) -> Version | None:
+        version = self._update()
+        if self._state.world.size == 1 or not dist.is_initialized():
+            return version
+        versions: list[Version | None] = [None] * self._state.world.size
+        dist.all_gather_object(versions, version)
+        return version if set(versions) == {version} else None
+
+    def _update(self) -> Version | None:
+        if (first := _read_listing(self._job, 0)) is None:
+            return self.version
+        if self.version and is_discarded(self.version, first.resumes):
+            self.version = None
+        if newer := {version for version, _ in first.offered if self.version is None or version > self.version}:
+            others = (_read_listing(self._job, rank) for rank in range(1, first.world_size))
+            offers = [dict(listing.offered if listing else ()) for listing in (first, *others)]
+            if whole := newer.intersection(*offers):
+                with self._run.phase("weight_sync"), contextlib.suppress(OSError, DamagedError):
+                    self._load(max(whole), [offer[max(whole)] for offer in offers])
+        return self.version
+
+    def _load(self, version: Version, places: list[Place]) -> None:
+        with open_places(places, self._spec.node, self._job) as folders:
+
+            def is_there() -> bool:
+                marks = (folder.read(values_file(rank)) for rank, folder in enumerate(folders))
+                stamp = _stamp(version, len(places))
+                return all(msgspec.json.decode(mark, type=memory.RankValues).version == stamp for mark in marks)
+
+            if not is_there():
+                return
+            stored = Stored(Files(version.step, folders, {}), self._state.world)
+            self.version = None  # until all of it is in
+            tensors = {key: each for key, each in self._state.capture().tensors.items() if key.startswith("model.")}
+            with torch.no_grad():
+                for key, tensor in stored.read_unchanged(tensors).items():
+                    _read(stored, key, tensor)
+            if is_there():
+                self.version = version
+
+
+def _read(stored: Stored, key: str, into: torch.Tensor) -> None:
+    """In the dtype of `into`, since samplers often run in a narrower one than the trainer."""
+    name = key.removeprefix("model.")
+    if not (located := stored.find(key)):
+        raise StateError(f"this model has {name}, which the trainer does not publish")
+    if located[0][1].shape != shape_of(into) or not stored.read(located, into):
+        raise StateError(
+            f"{name} has shape {list(shape_of(into))} here, and {list(located[0][1].shape)} in the trainer"
+        )
+
+
+def _stamp(version: Version, world_size: int) -> memory.Version:
+    return memory.Version(version.number, False, version.attempt, world_size)
+
+
+def _read_listing(job: RunDir, rank: int) -> _Listing | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((job.weights / f"rank-{rank}.json").read_bytes(), type=_Listing)
+    return None
