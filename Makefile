@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test gpu-test lint bench
+.PHONY: demo test gpu-test lint bench soak
 
 demo: $(INSTALLED)
 	$(BIN)/goodput demo
@@ -23,6 +23,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
+
+soak: $(INSTALLED)
+	FAULTS=500 KILLS=200 $(BIN)/pytest -s tests/drill/test_soak.py tests/checkpoint/test_saves_in_a_job.py -k "soak or sigkills"
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
-ALL = ["recovery", "overhead", "hangs", "commands", "checkpoints", "failover", "scale", "analysis"]
-ALL += ["kernels", "traces", "reports"]
+ALL = (
+    *("peers", "failover", "recovery", "overhead", "hangs", "checkpoints", "scale", "rl"),
+    *("mfu", "kernels", "traces", "analysis", "reports", "commands"),
+)
 
 for name in sys.argv[1:] or ALL:
     print(f"\n## {name}\n", flush=True)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from tests.support.jobs import Lab
+from tests.support.jobs import PATIENCE, Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,7 +26,9 @@ def unbroken(tmp_path_factory):
     def digests(steps, ranks=2, flags=""):
         lab = Lab(tmp_path_factory.mktemp("unbroken"))
         try:
-            lab.train("--restart cold --snapshot-every 1000000", f"--steps {steps} {flags}", ranks=ranks).wait()
+            lab.train("--restart cold --snapshot-every 1000000", f"--steps {steps} {flags}", ranks=ranks).wait(
+                patience=PATIENCE + steps / 50
+            )
             return lab.digests()
         finally:
             lab.close()

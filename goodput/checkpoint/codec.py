@@ -127,7 +127,10 @@ class Decoder:
         if tag in _MAPPINGS:
             return _refill(like, _MAPPINGS[tag](self._pairs(value, like)))
         if tag in _FROM_TEXT:
-            return _FROM_TEXT[tag](value)
+            try:
+                return _FROM_TEXT[tag](value)
+            except RuntimeError as error:  # from torch.device
+                raise ValueError(error) from None
         return self._special(tag, value, stored, like)
 
     def _special(self, tag: str, value: Any, stored: dict[str, Any], like: Any) -> Any:

@@ -158,7 +158,8 @@ def _write_dcp(contents: Contents, draft: Path, request: Request, progress: Prog
         try:
             dcp.save(state, checkpoint_id=draft, planner=Planner(), no_dist=True)
         except dcp.CheckpointException as error:
-            raise error.failures[0][0] from None
+            failure = error.failures[0][0]  # in which torch.save has buried a full disk
+            raise (failure.__context__ if isinstance(failure.__context__, OSError) else failure) from None
 
 
 def _gather(contents: Contents, scratch: Path, request: Request, progress: Progress) -> tuple[dict[str, Any], int]:

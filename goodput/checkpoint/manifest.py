@@ -93,7 +93,7 @@ class StoredFile(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    format: int
+    format: Annotated[int, msgspec.Meta(ge=1)]
     step: Count
     world_size: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
     run: str

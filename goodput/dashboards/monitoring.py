@@ -91,7 +91,7 @@ def push(url: str, token: str) -> list[str]:
         from grafana_client.api import GrafanaApi
         from grafana_client.client import GrafanaException
     except ImportError as error:
-        raise UsageError("push needs the extra `grafana`: pip install 'goodput[grafana]'") from error
+        raise UsageError("push needs the extra `grafana`: pip install grafana-client") from error
 
     grafana = GrafanaApi.from_url(f"{url.rstrip('/')}/", credential=token, timeout=_TIMEOUT)
     try:

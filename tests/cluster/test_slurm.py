@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.machines import PATIENT, until_states, until_training
-from tests.support.jobs import GOODPUT, TRAINER, wait_until
+from tests.support.jobs import GOODPUT, SCRIPTS, TRAINER, wait_until
 
 CONF = """\
 SlurmdTimeout=300
@@ -127,3 +127,15 @@ def test_in_a_script_of_ones_own_a_broken_node_is_drained_and_left_out_of_the_ne
     assert [(i["kind"], i["nodes"], i["action"]) for i in lab.report()["incidents"]] == [
         ("gpu_fault", ["n2"], "requeue")
     ]
+
+
+def test_a_job_of_several_roles(lab, slurm):
+    trainer, rollout = (f"script: {SCRIPTS / 'roles.py'}, args: {role}" for role in ("train", "sample"))
+    config = lab.script(f"roles:\n  trainer: {{{trainer}, nodes: 1}}\n  rollout: {{{rollout}}}", "job.yaml")
+    flags = ["--nodes=2", "--partition=low", f"--run-dir={lab.run_dir}", f"--chdir={lab.folder}", f"--config={config}"]
+    slurm("on", "ctl", *GOODPUT, "submit", *flags, f"--rdzv-conf={PATIENT}")
+    wait_until(lambda: len(lab.events("step", found=[[0, "n2"]])) > 20, "steps with rollouts from n2")
+    (lab.out / "done").touch()
+    wait_until(lambda: lab.ledger("ended"), "the job to end")
+    assert {role["status"] for role in lab.report()["roles"].values()} == {"succeeded"}
+    assert lab.events("step")[-1]["version"][2] > 0

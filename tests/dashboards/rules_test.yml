@@ -146,6 +146,26 @@ tests:
               summary: "bad: 25% of each step waits for n5"
               description: "`goodput drain` moves its ranks to a spare."
 
+  - name: a gap between log-probabilities that is wide, or widening
+    interval: 1m
+    input_series:
+      - {series: 'goodput_rl_logprob_gap{run="wide"}', values: 0.3x90}
+      - {series: 'goodput_rl_logprob_gap{run="widening"}', values: 0.01x70 0.05x20}
+      - {series: 'goodput_rl_logprob_gap{run="steady"}', values: 0.05x90}
+      - {series: 'goodput_rl_logprob_gap{run="tiny"}', values: 0.001x70 0.005x20}
+    alert_rule_test:
+      - eval_time: 85m
+        alertname: GoodputLogprobGap
+        exp_alerts:
+          - exp_labels: {run: wide, severity: warning}
+            exp_annotations:
+              summary: "wide: sampler and trainer disagree by 0.3 nats a token"
+              description: "Check precision, kernels and staleness."
+          - exp_labels: {run: widening, severity: warning}
+            exp_annotations:
+              summary: "widening: sampler and trainer disagree by 0.05 nats a token"
+              description: "Check precision, kernels and staleness."
+
   - name: records
     interval: 1m
     input_series:

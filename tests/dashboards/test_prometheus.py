@@ -23,12 +23,12 @@ from goodput.ledger.books import Books
 from goodput.ledger.files import read_events
 from goodput.rundir import RunDir
 from tests.cluster.machines import PATIENT, free_port, until_states
-from tests.support.jobs import Lab, wait_until
+from tests.support.jobs import TRAINER, Lab, wait_until
 from tests.support.ledgers import eventful, fold, healthy_and_faulty_gpus
 from tests.support.servers import serving
 
-# Panels that read these are answered by a second, made-up run, because the job neither rates nor profiles its steps.
-MADE_UP = re.compile(r"program_ratio|overall_ratio|device_time_ratio")
+# Panels that read these are answered by a second, made-up run, because the job takes no profile.
+MADE_UP = re.compile(r"device_time_ratio")
 
 
 class Prometheus:
@@ -76,7 +76,10 @@ def scene(tmp_path_factory, require):
         flags = f"--nnodes 2 --master-port {free_port()} --rdzv-conf {PATIENT} --checkpoint-every 2s"
         flags += f" --metrics-targets {targets} --gpu-hour-price 2 --webhook {hook}/SECRET"
         script = "--steps 1000000 --step-seconds 0.05 --fault kill,rank=1,attempt=0,step=30"
-        agents = {f"n{k}": lab.train(f"{flags} --node-rank {k} --node-name n{k}", script, ranks=1) for k in range(3)}
+        roles = f"roles:\n  trainer: {{script: {TRAINER}, args: '--out {lab.out} {script}'}}\n"
+        roles += "  idle: {command: sleep 600}"
+        flags += f" --config {lab.script(roles, 'job.yaml')}"
+        agents = {f"n{k}": lab.run(*f"{flags} --node-rank {k} --node-name n{k}".split(), ranks=1) for k in range(3)}
         until_states(lab, n2="spare")
         prometheus.until('goodput_recovery_seconds_count{run="run"} == 1')
         signal_tree(agents.pop(lab.ledger("launched")[0]["node"]).pid, signal.SIGKILL)
@@ -108,7 +111,10 @@ def test_its_figures_are_those_of_the_report_at_that_moment(scene):
     scraped = {}
     for series in scene.prometheus.query('{__name__=~"goodput_.*", run="run", instance="leader"}', time=scene.at):
         labels = series["metric"]
-        key = (labels["__name__"].removeprefix("goodput_"), *(labels[k] for k in ("category", "kind") if k in labels))
+        key = (
+            labels["__name__"].removeprefix("goodput_"),
+            *(labels[k] for k in ("role", "category", "kind") if k in labels),
+        )
         scraped[key] = float(series["value"][1])
     books, reports = Books(), []
     for event in read_events(RunDir(scene.lab.run_dir).ledger, pytest.fail):

@@ -178,6 +178,8 @@ for step in run.steps(args.steps):
         run.heartbeat()
         time.sleep(0.02)
     run.record(loss=loss, tokens=len(batch))
+    if run.role != "default":
+        run.record(rollouts_used=len(batch), reward=-loss, staleness=1, logprob_gap=0.01)
     note("step", step=step, attempt=run.attempt)
 note("done", digest=digest({name: value.state_dict() for name, value in state.items()}, hashlib.sha256()))
 inject("end")

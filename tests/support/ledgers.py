@@ -67,7 +67,12 @@ def eventful(text="text"):
     shares = {"matmul": 0.6, "other_compute": 0.1, "exposed_communication": 0.2, "memory": 0.05, "idle": 0.05}
     rated = e.Rated(time=0, source="given", flops_per_step=40, peak_flops=100, peak_source="given", device=text)
     return [
-        launched(1000, gpu_hour_price=2.5, command=["goodput", "run", "--webhook", "https://hooks.invalid/SECRET"]),
+        launched(
+            1000,
+            roles=[text],
+            gpu_hour_price=2.5,
+            command=["goodput", "run", "--webhook", "https://hooks.invalid/SECRET"],
+        ),
         started(1001, nodes=[text], world_size=8),
         node(1001, text, "active"),
         node(1001, "n2", "spare"),
@@ -82,7 +87,7 @@ def eventful(text="text"):
         started(1116, 1, nodes=["n2"], world_size=8, warm=True),
         e.Resumed(time=1120, step=90, source="memory", seconds=2),
         rated,
-        *steps(1120, 50, tokens=64, loss=2.25),
+        *steps(1120, 50, tokens=64, loss=2.25, tallies=dict.fromkeys(e.TALLIES, 1)),
         crash(1170, kind="straggler", cause="slow_rank", action="none", excess=5, nodes=[text]),
     ]
 

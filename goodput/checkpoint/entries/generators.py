@@ -15,7 +15,7 @@ import torch
 from goodput.checkpoint.codec import Encoder
 from goodput.checkpoint.entries.base import Entry
 from goodput.checkpoint.entries.objects import ValueEntry
-from goodput.checkpoint.restoring import Restoring
+from goodput.checkpoint.restoring import Restoring, malformed_as_damage
 from goodput.checkpoint.spread import World
 
 
@@ -70,7 +70,8 @@ class ProcessGenerators(Entry):
         for key in stored.value_keys():
             if key.startswith("goodput."):
                 self._restored[key] = _new_seed(restoring, key) if stored.resized else stored.value(key)
-        self.rewind()
+        with malformed_as_damage(RuntimeError):  # torch's word for a state of the wrong size
+            self.rewind()
 
     def rewind(self) -> None:
         """Put the generators where the restore put them."""

@@ -90,6 +90,9 @@ class ModuleEntry(Entry):
         extra = {key: state.pop(key) for key in self._walk.extra_keys}
         for key in extra.keys() & values:
             extra[key] = restoring.value(key, any_copy=self.scope == "replicated")
+        for buffer in (value for value in state.values() if type(value) is Tensor):
+            if not buffer.is_contiguous() and 0 in buffer.stride():  # made by `expand`, and so it cannot be written to
+                buffer.data = buffer.contiguous()
         for key, value in stored.read_unchanged(state).items():
             if not (located := stored.find(key)):
                 restoring.mismatches.append(f"{key}: attached with shape {list(value.shape)}, but not stored")

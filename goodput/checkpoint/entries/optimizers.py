@@ -98,7 +98,8 @@ class OptimizerEntry(Entry):
     def restore(self, restoring: Restoring) -> None:
         any_copy = self.scope == "replicated"
         saved = restoring.value(self.name, any_copy=any_copy)
-        if not isinstance(saved, dict) or "param_groups" not in saved:
+        groups = saved.get("param_groups") if isinstance(saved, dict) else None
+        if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
             restoring.mismatches.append(f"{self.name}: attached as an optimizer, but not stored as one")
             return
         self._add_later_groups(restoring, len(saved["param_groups"]))

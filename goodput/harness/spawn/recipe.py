@@ -65,12 +65,14 @@ class Imports:
     def __init__(self) -> None:
         self.modules: dict[str, tuple[Changes, list[str]]] = {}
         self.when_ready: Changes | None = None
+        self.ever_set: set[tuple[str, str | None]] = set()
         self._environment: Changes = {}
         self._path: list[str] = []
 
     def read(self, lines: Iterable[Line]) -> None:
         for line in lines:
             self._environment = self._environment if line.environment is None else line.environment
+            self.ever_set.update((line.environment or {}).items())
             self._path = self._path if line.path is None else line.path
             if line.module:
                 self.modules.setdefault(line.module, (self._environment, self._path))
@@ -86,8 +88,14 @@ def combine(ranks: list[Imports], varying: Iterable[str] = ()) -> Recipe:
         theirs = [rank.modules.get(module) for rank in ranks[1:]]
         if None in theirs:
             continue
-        for other in (entry[0] for entry in theirs if entry and entry[0] != environment):
-            differing |= {n for n in environment.keys() | other.keys() if environment.get(n) != other.get(n)}
+        unlike = [entry[0].items() ^ environment.items() for entry in theirs if entry and entry[0] != environment]
+        # Ranks that all make the same setting, but import a module before and after it, differ only in that module.
+        apart = {
+            name for pairs in unlike for name, value in pairs if any((name, value) not in r.ever_set for r in ranks)
+        }
+        if unlike and not apart:
+            continue
+        differing |= apart
         set_here = differing & {name for entry in theirs if entry for name in entry[0]}.union(environment)
         if blocker := next(filter(read_natively, sorted(set_here)), None):
             return Recipe(stages, sorted(differing), blocker=blocker)

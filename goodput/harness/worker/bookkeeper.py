@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from goodput.checkpoint.choosing import Choice
+from goodput.checkpoint.choosing import Choice, resolve_checkpoint
 from goodput.checkpoint.integrity import verify_checkpoint
 from goodput.checkpoint.manifest import is_dcp_folder
 from goodput.checkpoint.retention import Stamp
@@ -27,6 +27,8 @@ class Bookkeeper:
 
     def __init__(self, settings: Settings, run_dir: RunDir, checkpoints: CheckpointDir, world: World) -> None:
         self._settings, self._checkpoints, self._world = settings, checkpoints, world
+        if settings.resume_from:
+            resolve_checkpoint(settings.resume_from)  # before the ledger remembers a mistake
         began, node, self.run_id = time.monotonic(), socket.gethostname(), run_dir.create()
         self._leadership = run_dir.lead_alone(node)
         self.recorder = recorder = Recorder(run_dir, self._leadership.epoch)

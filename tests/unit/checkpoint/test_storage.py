@@ -153,6 +153,7 @@ def interrupt_each_operation(folder, step, harm):
         bench.checkpoint(1)
         count.fill_(step)
         if (child := os.fork()) == 0:
+            bench = Bench(bench.folder).attach({"count": count})  # slots are not inherited
             operations, stored = itertools.count(), str(bench.checkpoints.path)
 
             def strike(event, args, operations=operations, position=position, stored=stored):
@@ -168,7 +169,8 @@ def interrupt_each_operation(folder, step, harm):
                 bench.checkpoints.prune(bench.stamp, 1)
             finally:
                 os._exit(next(operations) > position)
-        unharmed = os.waitpid(child, 0)[1] == 0
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert code in (0, -signal.SIGKILL if harm == "kill" else 1)
         checkpoints = CheckpointDir(bench.checkpoints.path)
         checkpoints.clear_leftovers()
         assert checkpoints.steps(), f"nothing is left after operation {position}"
@@ -176,7 +178,7 @@ def interrupt_each_operation(folder, step, harm):
             assert restore(checkpoints.folder(found), {"count": count})["count"].unique().tolist() == [found]
         assert not list(checkpoints.path.glob(".*"))
         shutil.rmtree(bench.folder)
-        if unharmed:
+        if code == 0:
             break
     return position
 

@@ -105,5 +105,5 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.run }}: sampler and trainer disagree by {{ $value | humanize }} nats a token"
+          summary: "{{ $labels.run }}: sampler and trainer disagree by {{ $value | printf \"%.2g\" }} nats a token"
           description: "Check precision, kernels and staleness."

@@ -1,0 +1,226 @@
+"""For Lightning's `Trainer`:
+
+from goodput.integrations.lightning import Goodput
+trainer = lightning.Trainer(callbacks=[Goodput()])
+"""
+
+import contextlib
+import functools
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+from lightning.pytorch import Callback, Trainer
+from torch import Generator, Tensor
+
+import goodput
+from goodput.checkpoint.entries.generators import generator_states, set_generators
+from goodput.errors import StateError
+
+_OURS = "lightning"
+_WAYS_TO_A_SHUFFLER = ("generator", "sampler", "batch_sampler", "dataset", "_sampler")
+
+
+class Goodput(Callback):
+    """Has `trainer.fit` restore the run's newest state, and keep saving it.
+
+    Args:
+        state: Anything else to attach.
+        tokens: Counts those in a batch. By default they are its `input_ids`, if it has any.
+        options: Those of `goodput.attach`.
+    """
+
+    def __init__(
+        self, state: Mapping[str, Any] | None = None, tokens: Callable[[Any], int] | None = None, **options: Any
+    ) -> None:
+        self._state, self._tokens, self._options = state or {}, tokens, options
+        self._phase = contextlib.ExitStack()
+        self._loss: Tensor | None = None
+        self._completed = 0  # Lightning's count of optimizer steps, when our last step ended
+
+    def on_fit_start(self, trainer: Trainer, _: Any) -> None:
+        self._position = position = _Position(trainer)
+        state: dict[str, Any] = {"model": trainer.strategy.model, _OURS: position}
+        state |= {f"optimizer{index or ''}": each for index, each in enumerate(trainer.optimizers)}
+        state |= {f"scheduler{index or ''}": each.scheduler for index, each in enumerate(trainer.lr_scheduler_configs)}
+        on_resize = functools.partial(_on_resize, self._options.get("on_resize"))
+        self._run = run = goodput.attach({**state, **self._state}, **self._options | {"on_resize": on_resize})
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        self._resuming = run.restored
+        if run.restored:
+            trainer._checkpoint_connector._loaded_checkpoint = {}  # a `ckpt_path` is for the first start
+            position.replay_set_up()
+        loop = trainer.fit_loop.epoch_loop
+        loop.on_run_start = functools.partial(self._start_epoch, loop.on_run_start)  # type: ignore[method-assign]
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self._completed = trainer.global_step
+        if callable(self._on_sigterm):  # Lightning's handler would leave before the step that all ranks agree on
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, index: int) -> None:
+        """A step is complete here, so that it includes the validation and the end of an epoch that follow it."""
+        self._position.note_loaders()
+        if self._resuming:
+            self._resuming = False
+            self._run.restore_generators()
+        self._complete_step(trainer)
+        if self._tokens:
+            self._run.record(tokens=self._tokens(batch))
+        elif isinstance(text := batch.get("input_ids") if isinstance(batch, Mapping) else None, Tensor):
+            self._run.record(tokens=text.numel(), sequence_length=text.shape[-1])
+
+    def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: Any, index: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor) and loss.numel() == 1:  # already divided by the number that a step accumulates
+            self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+
+    def on_validation_start(self, trainer: Trainer, _: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._phase.enter_context(self._run.phase("eval"))
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._phase.close()
+
+    def on_train_end(self, trainer: Trainer, _: Any) -> None:
+        self._position.in_epoch = False
+        self._complete_step(trainer)
+        self._run.finish()
+
+    def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        self._position.start_epoch(lambda: original(fetcher), self._run.heartbeat)
+        fetching = contextlib.ExitStack()
+        before, after = fetcher._start_profiler, fetcher._stop_profiler
+        fetcher._start_profiler = lambda: (fetching.enter_context(self._run.phase("data")), before())
+        fetcher._stop_profiler = lambda: (after(), fetching.close())
+
+    def _complete_step(self, trainer: Trainer) -> None:
+        if trainer.global_step != self._completed:
+            self._run.record(loss=self._loss)
+            self._completed, self._loss = trainer.global_step, None
+            self._run.step_done()
+
+
+class _Position:
+    """Lightning's counters and the place in the data, as they are before the batch that is about to be trained on.
+
+    A resume begins the epoch again, with the generators as they were then, so that it is shuffled the same way. A
+    loader that has a state is given it, and any other is read up to the place.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Any = trainer
+        self._fit_generators, self._epoch_generators = _generators(), ""
+        self._shufflers: list[Tensor] = []
+        self._loader_states: dict[int, list[Any]] = {}  # by the number of batches that had been fetched
+        self._restored: dict[str, Any] | None = None
+        self.in_epoch = False
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, counters = self._trainer, {name: each.state_dict() for name, each in self._counters().items()}
+        if self.in_epoch:
+            counters["batch"]["is_last_batch"] = False
+            for span in ("total", "current"):
+                counters["batch"][span]["ready"] -= 1
+                counters["epoch"][span]["ready"] -= 1
+                counters["epoch"][span]["started"] -= 1
+        return {
+            "counters": counters,
+            "in_epoch": self.in_epoch,
+            "logged_steps": trainer.fit_loop.epoch_loop._batches_that_stepped,
+            "generators": [self._fit_generators, self._epoch_generators],
+            "shufflers": self._shufflers,
+            "loaders": self._loader_states.get(counters["batch"]["current"]["ready"]),
+            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restored = state if state["in_epoch"] else None
+        self._fit_generators, self._epoch_generators = state["generators"]
+        self._trainer.fit_loop.epoch_loop._batches_that_stepped = state["logged_steps"]
+        for name, counter in self._counters().items():
+            counter.load_state_dict(state["counters"][name])
+        for name, part in self._parts().items():
+            if saved := state["parts"].get(name):
+                part.load_state_dict(saved)
+
+    def replay_set_up(self) -> None:
+        """The loaders are yet to be made, and a random split must come out as it did."""
+        set_generators(msgspec.json.decode(self._fit_generators))
+        fit = self._trainer.fit_loop
+        if self._restored and not self._trainer.current_epoch:  # the first epoch's iterator is made with the loaders
+            fit._load_combined_loader_states = self._load_loaders
+
+    def start_epoch(self, start: Callable[[], None], heartbeat: Callable[[], None]) -> None:
+        fit, restored = self._trainer.fit_loop, self._restored
+        fetcher, shufflers = fit._data_fetcher, list(dict.fromkeys(_shufflers(fit._combined_loader.flattened)))
+        if restored:
+            if self._trainer.current_epoch:
+                self._load_loaders()
+            set_generators(msgspec.json.decode(self._epoch_generators))
+            for shuffler, state in zip(shufflers, restored["shufflers"], strict=False):
+                shuffler.set_state(state)
+        self._epoch_generators, self._shufflers = _generators(), [each.get_state() for each in shufflers]
+        self._loader_states, self._restored, self.in_epoch = {}, None, True
+        start()
+        if not restored:
+            return
+        done = restored["counters"]["batch"]["current"]["ready"]
+        if restored["loaders"]:
+            fetcher.fetched += done
+        else:
+            for _ in range(done):
+                next(fetcher, None)
+                heartbeat()
+        for name, counter in self._counters().items():
+            if name != "epoch":  # the start of the epoch has reset the others
+                counter.load_state_dict(restored["counters"][name])
+
+    def note_loaders(self) -> None:
+        fit = self._trainer.fit_loop
+        states, fetched = fit._combined_loader._state_dicts(), fit._data_fetcher.fetched
+        if len(states) == len(fit._combined_loader.flattened):
+            self._loader_states = {at: each for at, each in self._loader_states.items() if at >= fetched - 2}
+            self._loader_states[fetched] = states
+
+    def _load_loaders(self) -> None:
+        if self._restored and self._restored["loaders"]:
+            self._trainer.fit_loop._combined_loader._load_state_dicts(self._restored["loaders"])
+
+    def _counters(self) -> dict[str, Any]:
+        loop = self._trainer.fit_loop.epoch_loop
+        return {
+            "epoch": self._trainer.fit_loop.epoch_progress,
+            "batch": loop.batch_progress,
+            "scheduler": loop.scheduler_progress,
+            "automatic": loop.automatic_optimization.optim_progress,
+            "manual": loop.manual_optimization.optim_step_progress,
+        }
+
+    def _parts(self) -> dict[str, Any]:
+        trainer = self._trainer
+        parts = {"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}
+        return {name: part for name, part in parts.items() if part} | {c.state_key: c for c in trainer.callbacks}
+
+
+def _shufflers(holders: Iterable[Any], depth: int = 5) -> Iterator[Generator]:
+    """The generators of loaders and of their samplers, which Lightning may have wrapped."""
+    for holder in holders:
+        if isinstance(holder, Generator):
+            yield holder
+        elif depth:
+            inside = getattr(holder, "__dict__", {})
+            yield from _shufflers((inside[name] for name in _WAYS_TO_A_SHUFFLER if name in inside), depth - 1)
+
+
+def _generators() -> str:
+    return msgspec.json.encode(generator_states()).decode()
+
+
+def _on_resize(theirs: Callable[[str, list[Any]], Any] | None, key: str, old: list[Any]) -> Any:
+    if key == _OURS:
+        return old[0]
+    if theirs is None:
+        raise StateError(f"{key} differed between the ranks that saved it; pass Goodput(on_resize=callback) to map it")
+    return theirs(key, old)

@@ -1,0 +1,215 @@
+"""Seeded random faults of every kind, some of them overlapping, against a job of two nodes and two spares.
+
+`make soak` asks for 500 of them. SEED picks another sequence.
+"""
+
+import itertools
+import os
+import random
+import signal
+import time
+from collections import Counter
+
+import psutil
+import pytest
+
+from goodput import steering
+from goodput.checkpoint.integrity import verify_checkpoint
+from goodput.drill.cluster import LocalCluster
+from goodput.drill.faults import flip_a_bit, signal_tree
+from goodput.errors import DamagedError
+from goodput.rundir import RunDir
+from goodput.status import read_roster
+from tests.cluster.machines import PATIENT
+from tests.support.jobs import PATIENCE, TRAINER, wait_until
+
+FAULTS, SEED = int(os.environ.get("FAULTS", "12")), int(os.environ.get("SEED", "0"))
+WORKER_FAULTS = {"crash": 66, "stop": 8, "hang": 6}
+WEIGHTS = WORKER_FAULTS | {
+    "slow": 1,
+    "node_loss": 5,
+    "leader_loss": 4,
+    "freeze": 3,
+    "drain": 4,
+    "preemption": 1,
+    "damage": 1,
+}
+OVERLAPPING = 0.2  # the share of faults that a crash follows within a second, whatever the job is doing then
+
+
+class Soak:
+    """Each fault returns the incident that it should cause, as a kind and a node."""
+
+    def __init__(self, lab, cluster):
+        self.lab, self.cluster, self.rng = lab, cluster, random.Random(SEED)
+        self.counts, self.seen, self.durable = Counter(), 0, 0
+        self.frozen = self.gone = None
+
+    def until(self, condition, what):
+        assert self.cluster.until(condition, PATIENCE, poll=0.05), f"{what}; the output is in {self.lab.folder}"
+
+    def states(self):
+        return {node.name: node.state for node in read_roster(self.cluster.run_dir).nodes}
+
+    def settle(self, attempt):
+        """Until an attempt after this one has taken some steps. Returns its workers."""
+
+        def training():
+            self.workers = self.cluster.workers()
+            ranks = [
+                (each.rank, each.attempt) for each in self.workers if each.attempt > attempt and each.steps_done > 4
+            ]
+            return len(ranks) == 2 and ranks[0][1] == ranks[1][1]
+
+        self.until(training, "the job did not recover")
+        self.workers = [each for each in self.workers if each.attempt > attempt]
+
+    def victim(self):
+        return self.rng.choice(self.workers)
+
+    def crash(self):
+        (worker := self.victim()).crash()
+        return "crash", worker.node
+
+    def stop(self):
+        (worker := self.victim()).stop()
+        return "hang", worker.node
+
+    def hang(self):
+        (worker := self.victim()).hang()
+        return "hang", worker.node
+
+    def slow(self):
+        (worker := self.victim()).slow_down(0.04)
+        self.until(lambda: worker.node in [n for i in self.incidents()[self.seen :] for n in i.nodes], "no straggler")
+        worker.slow_down(0)
+        return "straggler", worker.node
+
+    def node_loss(self, node=None):
+        self.gone = node or self.rng.choice([w.node for w in self.workers if w.node != self.cluster.leader])
+        self.cluster.power_off(self.gone)
+        return "node_lost", self.gone
+
+    def leader_loss(self):
+        return self.node_loss(self.cluster.leader)
+
+    def freeze(self):
+        self.frozen = self.rng.choice([self.victim().node, self.cluster.leader])
+        signal_tree(self.cluster.agents[self.frozen].pid, signal.SIGSTOP)
+        return "node_lost", self.frozen
+
+    def drain(self):
+        self.gone = self.rng.choice([each.node for each in self.workers if each.node != self.cluster.leader])
+        steering.drain(self.cluster.run_dir, self.gone)
+        return "drain", self.gone
+
+    def preemption(self, *, damage=False):
+        self.cluster.signal(self.victim().node, signal.SIGTERM)
+        self.cluster.until(lambda: False, PATIENCE)
+        assert [agent.poll() for agent in self.cluster.agents.values()] == [75] * 4
+        *earlier, newest = self.lab.checkpoints()
+        assert newest == self.lab.events("step", rank=0)[-1]["step"] + 1
+        if damage:
+            flip_a_bit(self.cluster.run_dir.checkpoints / f"step-{newest}" / "shard-00001.safetensors")
+            self.durable = earlier[-1]
+        self.cluster.launch(2)
+        return "preemption", None
+
+    def damage(self):
+        return self.preemption(damage=True)
+
+    def incidents(self):
+        return self.cluster.run_dir.read_books().incidents
+
+    def run(self, fault, *, overlapping):
+        if fault not in WORKER_FAULTS:
+            self.until(lambda: Counter(self.states().values()) == {"active": 2, "spare": 2}, "a spare is missing")
+        time.sleep(self.rng.uniform(0, 0.1))
+        attempt, expected, also = self.workers[0].attempt, getattr(self, fault)(), None
+        self.counts[fault] += 1
+        if overlapping and fault != "slow":
+            time.sleep(self.rng.uniform(0, 1) ** 2)
+            if alive := [each for each in self.cluster.workers() if each.node != self.frozen]:
+                (second := self.rng.choice(alive)).crash()
+                attempt, also = max(attempt, second.attempt), ("crash", second.node)
+                self.counts["overlapping crash"] += 1
+        if fault != "slow":
+            self.settle(attempt)
+        self.repair()
+        self.check_incidents(expected, also)
+        self.check_checkpoints()
+
+    def repair(self):
+        if self.frozen:
+            signal_tree(self.cluster.agents[self.frozen].pid, signal.SIGCONT)
+        if self.gone:
+            if self.gone in self.cluster.agents:
+                self.cluster.power_off(self.gone)
+            self.cluster.start(self.gone, seat=2)
+        self.frozen = self.gone = None
+
+    def check_incidents(self, expected, also):
+        def found():
+            said = [(each.kind, *(each.nodes or [None])) for each in self.incidents()[self.seen :]]
+            # Agents that start beside the workers slow them for real.
+            return [each for each in said if each[0] != "straggler" or each == expected], len(said)
+
+        self.until(lambda: found()[0], "the fault has no incident")
+        said, count = found()
+        self.seen += count
+        # A crash that ends the same attempt as another fault leaves one incident, for whichever was seen first.
+        assert said in ([[expected], [also], [expected, also], [also, expected]] if also else [[expected]])
+
+    def check_checkpoints(self):
+        def newest_is_intact():
+            try:
+                step = verify_checkpoint(self.cluster.run_dir.checkpoints / f"step-{self.lab.checkpoints()[-1]}").step
+            except DamagedError:  # pruned this moment
+                return False
+            assert step >= self.durable, "a committed checkpoint is lost"
+            self.durable = step
+            return True
+
+        wait_until(newest_is_intact, "an intact checkpoint", patience=5)
+
+    def footprints(self):
+        agents = {name: psutil.Process(agent.pid) for name, agent in self.cluster.agents.items()}
+        return {name: (each.memory_info().rss >> 20, each.num_fds()) for name, each in agents.items()}
+
+
+@pytest.mark.timeout(400 + 20 * FAULTS)
+def test_soak(lab, unbroken):
+    flags = ["--snapshot-every=2", "--checkpoint-every=1", "--hang-timeout=2", "--max-restarts=100000"]
+    script = [str(TRAINER), f"--out={lab.out}", "--steps=1000000000", "--step-seconds=0.04"]
+    environment = lab.environment | {"OMP_NUM_THREADS": "1"}
+    with LocalCluster(
+        RunDir(lab.run_dir), 2, flags, script, environment, rdzv_conf=PATIENT, logs=lab.folder
+    ) as cluster:
+        cluster.launch(2)
+        soak = Soak(lab, cluster)
+        soak.settle(-1)
+        soak.until(lambda: len(lab.checkpoints()) > 1, "no checkpoints")
+        # Every kind comes once at the start. In the last quarter no agent is replaced, so that their growth shows.
+        kinds = itertools.chain(WEIGHTS, iter(lambda: soak.rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0], None))
+        while soak.counts.total() < FAULTS * 3 / 4 or len(soak.counts.keys() & WEIGHTS) < len(WEIGHTS):
+            soak.run(next(kinds), overlapping=soak.rng.random() < OVERLAPPING)
+        footprints = []
+        while soak.counts.total() < FAULTS or len(footprints) < 4:
+            soak.run(soak.rng.choices(list(WORKER_FAULTS), list(WORKER_FAULTS.values()))[0], overlapping=False)
+            footprints.append(soak.footprints())
+        cluster.signal(cluster.leader, signal.SIGTERM)
+        assert cluster.wait() == 75
+        assert not lab.processes()
+        assert not list(cluster.memory.glob("*/*"))
+
+    half, growth = len(footprints) // 2, {}
+    for name in footprints[0]:
+        early, late = ([each[name] for each in part] for part in (footprints[:half], footprints[half:]))
+        growth[name] = [max(each[i] for each in late) - max(each[i] for each in early) for i in (0, 1)]
+    print(f"\n{soak.counts.total()} faults: {dict(soak.counts)}; growth in MiB and descriptors: {growth}")
+    assert all(megabytes <= 16 and descriptors <= 16 for megabytes, descriptors in growth.values())
+
+    steps = lab.checkpoints()[-1] + 3
+    lab.train("", f"--steps {steps}").wait()
+    assert lab.digests() == unbroken(steps)
+    assert lab.report()["steps"]["completed"] == steps  # which also checks that the books sum

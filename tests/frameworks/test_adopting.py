@@ -1,0 +1,111 @@
+"""The scripts in docs/adopting.md, as they stand there: killed in mid-epoch, each ends as an unbroken run does."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.states import assert_same
+
+PAGE = (Path(__file__).parents[2] / "docs" / "adopting.md").read_text()
+SCRIPTS = {name: code for code, name in re.findall(r"```python\n(# (\w+)\.py\n.*?)```", PAGE, re.DOTALL)}
+# Rank 1 dies in the optimizer step with this number, counted in each attempt.
+KILLER = """
+import os, signal
+from torch.optim.optimizer import register_optimizer_step_post_hook
+fatal = iter(range(int(os.environ["KILL_AT"].split(",")[int(os.environ["TORCHELASTIC_RESTART_COUNT"])]) - 1, -1, -1))
+register_optimizer_step_post_hook(
+    lambda *_: next(fatal, 1) == 0 and os.environ["RANK"] == "1" and os.kill(os.getpid(), signal.SIGKILL) or None
+)
+"""
+ACCELERATE = """
+import torch
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=True)
+model = torch.nn.Linear(4, 1)
+optimizer, loader = torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(torch.ones(40, 4), 2)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+assert accelerator.num_processes == 2
+for batch in loader:
+    accelerator.backward(model(batch).sum())
+    optimizer.step()
+"""
+
+
+def run(lab, code, kills, name, flags="--snapshot-every 1", **variables):
+    lab.run_dir = lab.folder / name
+    variables |= {"KILL_AT": ",".join(map(str, [*kills, 0])), "OUT": f"{name}.pt", "OMP_NUM_THREADS": "1"}
+    lab.run(*flags.split(), lab.script(KILLER + code), env=variables).wait()
+    report = lab.report()
+    report["incidents"] = [incident for incident in report["incidents"] if incident["kind"] != "straggler"]
+    assert [incident["ranks"] for incident in report["incidents"]] == [[1]] * len(kills)
+    return report
+
+
+def weights(lab, name):
+    return torch.load(lab.folder / f"{name}.pt")
+
+
+@pytest.mark.parametrize(
+    ("script", "kills", "steps", "tokens", "phases"),
+    [
+        ("plain", [25], 60, 60 * 2 * 128, {"data"}),
+        ("fsdp2", [30], 60, None, {"data"}),
+        # An epoch has 11 steps, the last with half its batches. These resume in the first, at an edge, and in the last.
+        ("lit", [4, 9, 15], 33, 3 * 84 * 9, {"data", "eval"}),
+    ],
+)
+def test_it_ends_with_the_weights_of_an_unbroken_run(lab, script, kills, steps, tokens, phases):
+    run(lab, SCRIPTS[script], [], "unbroken")
+    report = run(lab, SCRIPTS[script], kills, "broken")
+    assert_same(weights(lab, "broken"), weights(lab, "unbroken"))
+    assert (report["steps"]["completed"], report["phases"].keys()) == (steps, phases)
+    assert (report["tokens"] and report["tokens"]["total"]) == (tokens and pytest.approx(tokens, rel=0.05))
+    assert {(each["warm"], each["restored_from"]) for each in report["incidents"]} == {(True, "memory")}
+
+
+def test_lightning_with_a_stateful_loader_and_again_once_it_has_finished(lab):
+    code = SCRIPTS["lit"].replace(
+        "from torch.utils.data import DataLoader",
+        "from torchdata.stateful_dataloader import StatefulDataLoader as DataLoader",
+    )
+    run(lab, code, [], "unbroken")
+    run(lab, code, [4, 12], "broken")
+    assert_same(weights(lab, "broken"), weights(lab, "unbroken"))
+    lab.run(lab.script(code), env={"OUT": "again.pt"}).wait()
+    assert_same(weights(lab, "again"), weights(lab, "unbroken"))
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
+    except OSError as error:
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs distilbert/distilgpt2 ({error})")
+
+
+@pytest.mark.timeout(600)
+def test_distilgpt2_under_trainer_ends_with_the_weights_of_an_unbroken_run(lab, distilgpt2):
+    # An epoch has 4 steps, the last with half its batches. The resumes are at the edge of the second, and inside it.
+    run(lab, SCRIPTS["hf_trainer"], [], "unbroken", "--restart cold", MODEL=distilgpt2)
+    report = run(lab, SCRIPTS["hf_trainer"], [5, 3], "broken", "--snapshot-every 2", MODEL=distilgpt2)
+    assert_same(weights(lab, "broken"), weights(lab, "unbroken"))
+    assert (report["steps"], report["phases"].keys()) == ({"completed": 8, "lost": 2}, {"data", "eval"})
+    assert report["tokens"]["total"] == pytest.approx(2 * 28 * 8, rel=0.1)
+    assert report["flops_source"] == "model_shape"
+    assert 0 < report["goodput"]["program"] < 1
+
+
+@pytest.mark.parametrize(("script", "steps"), [("hf_trainer", 8), ("lit", 33), ("accelerate", 10)])
+def test_with_no_line_changed_it_gets_warm_restarts_and_a_report(lab, script, steps):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    GPT2LMHeadModel(GPT2Config(vocab_size=1000, n_embd=8, n_layer=1, n_head=1)).save_pretrained(lab.folder / "tiny")
+    code = re.sub(r"from goodput.*|, callbacks=\[Goodput\(\)\]", "", SCRIPTS.get(script, ACCELERATE))
+    report = run(lab, code.replace("attach(trainer)", "trainer"), [4], "run", MODEL="tiny")
+    assert (report["status"], report["steps"]["completed"]) == ("succeeded", steps)
+    assert report["incidents"][0]["warm"]

@@ -1,0 +1,19 @@
+from goodput.harness.spawn.recipe import Imports, combine
+from goodput.harness.worker.journal import Line
+
+
+def rank(*steps):
+    """A dict is the environment from there on, and a string an import."""
+    imports = Imports()
+    imports.read(Line(environment=step) if isinstance(step, dict) else Line(module=step) for step in steps)
+    return imports
+
+
+def test_a_setting_that_all_ranks_make_blocks_nothing_though_they_import_in_another_order():
+    setting = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    recipe = combine([rank("torch", "lazy", setting, "late"), rank("torch", setting, "lazy", "late")])
+    assert (recipe.blocker, [stage.modules for stage in recipe.stages]) == (None, [["torch"], ["late"]])
+
+
+def test_a_native_setting_that_only_one_rank_makes_does():
+    assert combine([rank("torch"), rank({"OMP_NUM_THREADS": "4"}, "torch")]).blocker == "OMP_NUM_THREADS"
