@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from benchmarks import ONLINE
+
 ALL = (
     *("peers", "failover", "recovery", "overhead", "hangs", "checkpoints", "scale", "rl"),
     *("mfu", "kernels", "traces", "analysis", "reports", "commands"),
@@ -10,4 +12,4 @@ ALL = (
 
 for name in sys.argv[1:] or ALL:
     print(f"\n## {name}\n", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True, env=ONLINE)

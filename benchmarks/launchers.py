@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from benchmarks import ONLINE
 from benchmarks.outside import PATIENCE, Steps, command
 from goodput.drill.faults import signal_tree
 
@@ -26,7 +27,7 @@ def install(peer: str) -> None:
     if not (venv / ".installed").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         pip = [str(venv / "bin" / "pip"), "install", "--quiet", "--constraint", str(_HERE.parent / "constraints.txt")]
-        subprocess.run([*pip, "torch", "numpy", *PACKAGES[peer]], check=True, capture_output=True)
+        subprocess.run([*pip, "torch", "numpy", *PACKAGES[peer]], check=True, capture_output=True, env=ONLINE)
         (venv / ".installed").touch()
 
 

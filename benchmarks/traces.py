@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import ONLINE
 from benchmarks.outside import print_table
 from goodput.monitors.traces import analyse_traces
 
@@ -78,7 +79,9 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as scratch:
         if not args.packages:
-            subprocess.run([sys.executable, "-m", "pip", "install", "-qq", "--target", scratch, _REFERENCE], check=True)
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", "-qq", "--target", scratch, _REFERENCE], check=True, env=ONLINE
+            )
         rows = [compare(path, args.packages or Path(scratch)) for path in paths]
     differences = ["Largest difference, on the same kernels", "In shares, from its defaults"]
     print_table(["Trace", *differences, "goodput", "HolisticTraceAnalysis", "Speed-up"], *rows)

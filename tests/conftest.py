@@ -5,7 +5,11 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from benchmarks import ONLINE
 from tests.support.jobs import PATIENCE, Lab
+
+# Importing the benchmarks has cut this process off from the name server, which pip and the model hub need.
+os.environ["RES_OPTIONS"] = ONLINE.get("RES_OPTIONS", "")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,9 +8,10 @@ import contextlib
 import functools
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Callback, Trainer
 from torch import Generator, Tensor
 
@@ -18,8 +19,10 @@ import goodput
 from goodput.checkpoint.entries.generators import generator_states, set_generators
 from goodput.errors import StateError
 
+T = TypeVar("T")
+
 _OURS = "lightning"
-_WAYS_TO_A_SHUFFLER = ("generator", "sampler", "batch_sampler", "dataset", "_sampler")
+_WAYS_IN = ("generator", "sampler", "batch_sampler", "dataset", "_sampler")
 
 
 class Goodput(Callback):
@@ -154,7 +157,7 @@ class _Position:
 
     def start_epoch(self, start: Callable[[], None], heartbeat: Callable[[], None]) -> None:
         fit, restored = self._trainer.fit_loop, self._restored
-        fetcher, shufflers = fit._data_fetcher, list(dict.fromkeys(_shufflers(fit._combined_loader.flattened)))
+        fetcher, shufflers = fit._data_fetcher, list(dict.fromkeys(_inside(fit._combined_loader.flattened, Generator)))
         if restored:
             if self._trainer.current_epoch:
                 self._load_loaders()
@@ -179,8 +182,12 @@ class _Position:
 
     def note_loaders(self) -> None:
         fit = self._trainer.fit_loop
+        loaders = fit._combined_loader.flattened
+        # That wrapper hides its sampler's state, and shuffles anew each time that a loader's state is loaded.
+        if any(True for _ in _inside(loaders, DistributedSamplerWrapper)):
+            return
         states, fetched = fit._combined_loader._state_dicts(), fit._data_fetcher.fetched
-        if len(states) == len(fit._combined_loader.flattened):
+        if len(states) == len(loaders):
             self._loader_states = {at: each for at, each in self._loader_states.items() if at >= fetched - 2}
             self._loader_states[fetched] = states
 
@@ -204,14 +211,14 @@ class _Position:
         return {name: part for name, part in parts.items() if part} | {c.state_key: c for c in trainer.callbacks}
 
 
-def _shufflers(holders: Iterable[Any], depth: int = 5) -> Iterator[Generator]:
-    """The generators of loaders and of their samplers, which Lightning may have wrapped."""
+def _inside(holders: Iterable[Any], kind: type[T], depth: int = 5) -> Iterator[T]:
+    """What loaders and their samplers have of this kind, however Lightning has wrapped them."""
     for holder in holders:
-        if isinstance(holder, Generator):
+        if isinstance(holder, kind):
             yield holder
         elif depth:
-            inside = getattr(holder, "__dict__", {})
-            yield from _shufflers((inside[name] for name in _WAYS_TO_A_SHUFFLER if name in inside), depth - 1)
+            attributes = getattr(holder, "__dict__", {})
+            yield from _inside((attributes[name] for name in _WAYS_IN if name in attributes), kind, depth - 1)
 
 
 def _generators() -> str:

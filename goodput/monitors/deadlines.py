@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 FLOOR = 30.0
 FLOOR_WITH_ROLES = 3 * FLOOR  # a trainer may be waiting for a replica that hangs, and has yet to be restarted
 _MARGIN = 5.0
+_DOUBLINGS = 2  # for firings at different steps
 
 
 class Deadlines:
@@ -17,6 +18,7 @@ class Deadlines:
         self._longest: dict[str | None, float] = {}  # by phase; None is the part of a step outside any
         self._longest_start: float | None = None
         self._fired: Counter[str] = Counter()
+        self._repeats: dict[str, tuple[int | None, int, int]] = {}  # the last step; repeats at it; the most at any
         self.usual_step = 0.0
 
     @property
@@ -47,9 +49,16 @@ class Deadlines:
     def busy(self, *, starting: bool) -> float:
         return self._startup if starting else self._ceiling
 
-    def fired(self, place: str) -> None:
+    def fired(self, place: str, step: int | None = None) -> None:
         self._fired[place] += 1
+        last, repeats, most = self._repeats.get(place, (-1, 0, 0))
+        repeats = repeats + 1 if step == last else 0
+        self._repeats[place] = step, repeats, max(repeats, most)
 
     def growth(self, place: str) -> float:
-        """A deadline that has fired twice at one place is more likely wrong than the job, so it doubles each time."""
-        return float(2 ** max(self._fired[place] - 1, 0))
+        """A deadline that has fired twice at one place is more likely wrong than the job, so it doubles each time.
+
+        But a step that went through when it was done again had really hung, and such hangs must not take ever longer.
+        """
+        _, _, at_one_step = self._repeats.get(place, (None, 0, 0))
+        return float(2 ** max(min(self._fired[place] - 1, _DOUBLINGS), at_one_step, 0))

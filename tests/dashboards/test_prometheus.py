@@ -162,7 +162,12 @@ def test_the_rules_run_without_an_error(scene):
 
 
 def test_the_last_leader_posts_writes_the_post_mortem_and_takes_the_targets_away(scene):
-    assert [post["incident"]["kind"] for post in scene.posts] == ["crash", "node_lost", "preemption"]
+    assert [(post["run"], post["incident"]["role"], post["incident"]["kind"]) for post in scene.posts] == [
+        ("run", "trainer", "crash"),
+        ("run", "trainer", "node_lost"),
+        ("run", "idle", "node_lost"),
+        ("run", "trainer", "preemption"),
+    ]
     pages = [(scene.lab.run_dir / name).read_text() for name in ("report.md", "report.html")]
     assert all("node_lost (no_heartbeat)" in page for page in pages)
     assert "SECRET" not in "".join([scene.output, *pages])

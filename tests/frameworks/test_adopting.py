@@ -66,10 +66,19 @@ def test_it_ends_with_the_weights_of_an_unbroken_run(lab, script, kills, steps, 
     assert {(each["warm"], each["restored_from"]) for each in report["incidents"]} == {(True, "memory")}
 
 
-def test_lightning_with_a_stateful_loader_and_again_once_it_has_finished(lab):
-    code = SCRIPTS["lit"].replace(
-        "from torch.utils.data import DataLoader",
-        "from torchdata.stateful_dataloader import StatefulDataLoader as DataLoader",
+@pytest.mark.parametrize(
+    "order",
+    ["shuffle=True", "sampler=torch.utils.data.DistributedSampler(data, 2, trainer.global_rank)"],
+    ids=["replayed", "loaded"],
+)
+def test_lightning_with_a_stateful_loader_and_again_once_it_has_finished(lab, order):
+    code = (
+        SCRIPTS["lit"]
+        .replace("shuffle=True", order)
+        .replace(
+            "from torch.utils.data import DataLoader",
+            "from torchdata.stateful_dataloader import StatefulDataLoader as DataLoader",
+        )
     )
     run(lab, code, [], "unbroken")
     run(lab, code, [4, 12], "broken")

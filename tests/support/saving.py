@@ -40,8 +40,11 @@ class Bench:
         self.snapshotter.finish()
         return Path(self.taken[-1].folder)
 
-    def checkpoint(self, step=0, *, epoch=1, keep_every=1e18):
+    def checkpoint(self, step=0, **options):
         self.snapshot(step)
+        return self.store(step, **options)
+
+    def store(self, step, *, epoch=1, keep_every=1e18):
         self.stamp = Stamp(step=step, world_size=1, run="run", epoch=epoch, attempt=0)
         write_part(self.checkpoints.staging(self.stamp), {0: self.newest()})
         self.checkpoints.commit(self.stamp, 0.0, keep_every)

@@ -77,8 +77,9 @@ class HangWatch:
             if isinstance(stall.judge(at, self._discount(seen.sightings)), Look) and (
                 hang := await self._look(stall, seen)
             ):
-                self._deadlines.fired(hang.place)
-                return self._fault(hang, seen.sightings, self._moved_at)
+                fault = self._fault(hang, seen.sightings, self._moved_at)
+                self._deadlines.fired(hang.place, fault.step)
+                return fault
 
     def _pause(self) -> float:
         """Look closely only once a step is overdue, and less so as the wait, or the job, gets large."""

@@ -152,8 +152,8 @@ def interrupt_each_operation(folder, step, harm):
         bench = Bench(folder / str(position)).attach({"count": count})
         bench.checkpoint(1)
         count.fill_(step)
+        bench.snapshot(step)  # here, because a fork does not inherit the slots' mappings
         if (child := os.fork()) == 0:
-            bench = Bench(bench.folder).attach({"count": count})  # slots are not inherited
             operations, stored = itertools.count(), str(bench.checkpoints.path)
 
             def strike(event, args, operations=operations, position=position, stored=stored):
@@ -165,7 +165,7 @@ def interrupt_each_operation(folder, step, harm):
 
             sys.addaudithook(strike)
             try:
-                bench.checkpoint(step)
+                bench.store(step)
                 bench.checkpoints.prune(bench.stamp, 1)
             finally:
                 os._exit(next(operations) > position)

@@ -41,7 +41,8 @@ def test_versions_are_discarded_exactly_when_their_steps_are_done_again(attempts
 
 
 def test_a_roles_report_has_its_replicas_mean_times_and_summed_counts():
-    trainer = fold(launched(0, roles=["trainer", "rollout"]), *TEN_STEPS[1:3], *steps(8, 10, data=6))
+    trainer = fold(launched(0, roles=["trainer", "rollout"]), *TEN_STEPS[1:3], *steps(8, 10))
+    trainer.apply(e.Worked(time=24, steps=0, seconds=6, data=6))
     made = {"rollouts": 4, "reward": 1.0, "reward_count": 2}
     well = fold(*TEN_STEPS[:3], *steps(8, 10, phases={"rollout": 9}, tallies=made))
     ill = fold(*TEN_STEPS[:3], *steps(8, 4), crash(18, undetected=6, role="rollout", replica=1))
@@ -53,7 +54,7 @@ def test_a_roles_report_has_its_replicas_mean_times_and_summed_counts():
     assert (role.seconds["productive"], role.seconds["detection"], role.goodput.runtime) == (7, 3, 7 / 18)
     assert role.cost.total_gpu_hours == pytest.approx(36 / 3600)
     assert [incident.replica for incident in role.incidents] == [1]
-    assert report.rl.seconds == {"rollout": 9, "reward": 0, "weight_sync": 0, "training": 4, "starved": 6}
+    assert report.rl.seconds == {"rollout": 9, "reward": 0, "weight_sync": 0, "training": 10, "starved": 6}
     assert (report.rl.rollouts, report.rl.staleness) == ({"made": 4, "used": None, "discarded": None}, None)
     assert report.rl.reward.overall == 0.5
 
