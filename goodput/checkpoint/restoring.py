@@ -22,9 +22,10 @@ _PROBLEMS_SHOWN = 12
 @contextlib.contextmanager
 def malformed_as_damage(*also: type[Exception]) -> Iterator[None]:
     """For code that takes stored JSON apart: checksums show that a file is unchanged, not that it is sensible."""
+    symptoms = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, *also)
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, *also) as error:
+    except symptoms as error:
         raise DamagedError(f"a stored value is malformed ({error!r:.200})") from error
 
 

@@ -53,7 +53,7 @@ class Target:
 
 def find_workers(memory: Path, role: str | None = None) -> list[Target]:
     """Of the agents whose --snapshot-dir is `memory` or a folder in it; by default, of the first role."""
-    found = []
+    found: list[Target] = []
     with contextlib.suppress(FileNotFoundError):  # folders come and go
         for folder in (*memory.glob("goodput-*/workers/*"), *memory.glob("*/goodput-*/workers/*")):
             with contextlib.suppress(OSError, ValueError, msgspec.DecodeError, psutil.Error):

@@ -47,8 +47,9 @@ class Goodput(Callback):
         state: dict[str, Any] = {"model": trainer.strategy.model, _OURS: position}
         state |= {f"optimizer{index or ''}": each for index, each in enumerate(trainer.optimizers)}
         state |= {f"scheduler{index or ''}": each.scheduler for index, each in enumerate(trainer.lr_scheduler_configs)}
-        on_resize = functools.partial(_on_resize, self._options.get("on_resize"))
-        self._run = run = goodput.attach({**state, **self._state}, **self._options | {"on_resize": on_resize})
+        options = dict(self._options)
+        on_resize = functools.partial(_on_resize, options.pop("on_resize", None))
+        self._run = run = goodput.attach({**state, **self._state}, on_resize=on_resize, **options)
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         self._resuming = run.restored
         if run.restored:
@@ -95,8 +96,13 @@ class Goodput(Callback):
         self._position.start_epoch(lambda: original(fetcher), self._run.heartbeat)
         fetching = contextlib.ExitStack()
         before, after = fetcher._start_profiler, fetcher._stop_profiler
-        fetcher._start_profiler = lambda: (fetching.enter_context(self._run.phase("data")), before())
-        fetcher._stop_profiler = lambda: (after(), fetching.close())
+
+        def start_fetching() -> None:
+            fetching.enter_context(self._run.phase("data"))
+            before()
+            fetching.callback(after)
+
+        fetcher._start_profiler, fetcher._stop_profiler = start_fetching, fetching.close
 
     def _complete_step(self, trainer: Trainer) -> None:
         if trainer.global_step != self._completed:
