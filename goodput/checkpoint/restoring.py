@@ -17,15 +17,15 @@ OnResize = Callable[[str, list[Any]], Any]
 """Given a key and what each rank of the old job held there (None if nothing), returns this rank's value."""
 
 _PROBLEMS_SHOWN = 12
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 @contextlib.contextmanager
 def malformed_as_damage(*also: type[Exception]) -> Iterator[None]:
     """For code that takes stored JSON apart: checksums show that a file is unchanged, not that it is sensible."""
-    symptoms = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, *also)
     try:
         yield
-    except symptoms as error:
+    except _MALFORMED + also as error:
         raise DamagedError(f"a stored value is malformed ({error!r:.200})") from error
 
 
