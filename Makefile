@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Each of the many processes that tests and benchmarks start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test gpu-test lint bench soak
 

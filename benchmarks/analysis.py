@@ -1,6 +1,6 @@
 """How long it takes to name a culprit: from dumps, from a stderr tail, and from a long log.
 
-python benchmarks/analysis.py [--ranks 16384] [--entries 2000] [--log-mib 512]
+python -m benchmarks.analysis [--ranks 16384] [--entries 2000] [--log-mib 512]
 """
 
 import argparse

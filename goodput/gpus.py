@@ -1,9 +1,13 @@
-"""What is known about one GPU at one moment. A field that the device does not support is None."""
+"""What the parts that import neither torch nor NVML know of GPUs."""
+
+from collections.abc import Mapping
 
 import msgspec
 
 
 class GpuReading(msgspec.Struct, frozen=True, kw_only=True):
+    """One GPU at one moment. A field that the device does not support is None."""
+
     uuid: str
     index: int
     """NVML's, which need not be CUDA's."""
@@ -38,3 +42,9 @@ class GpuReading(msgspec.Struct, frozen=True, kw_only=True):
 
 
 LIMITS = ("power_cap", "hw_slowdown", "sw_thermal", "hw_thermal", "power_brake")
+
+
+def visible_names(environment: Mapping[str, str], count: int) -> list[str]:
+    """How a child's `CUDA_VISIBLE_DEVICES` must spell each of the `count` GPUs that this process sees."""
+    mask = environment.get("CUDA_VISIBLE_DEVICES")
+    return [str(name).strip() for name in (range(count) if mask is None else mask.split(","))][:count]

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from goodput.background import in_background
 from goodput.checkpoint import manifest
-from goodput.checkpoint.collector import collector_paused
 from goodput.checkpoint.manifest import DTYPES, Chunk, StoredFile
 from goodput.checkpoint.memory import RankValues
 from goodput.checkpoint.peer import Peer
 from goodput.checkpoint.tensorfile import describe
+from goodput.collector import collector_paused
 from goodput.errors import DamagedError
 
 Located = list[tuple[str, Chunk]]

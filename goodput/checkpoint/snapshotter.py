@@ -10,12 +10,12 @@ import msgspec
 import torch
 
 from goodput.background import in_background
-from goodput.checkpoint.collector import collector_paused
 from goodput.checkpoint.copying import Copier, InFlight
 from goodput.checkpoint.layout import Layout
 from goodput.checkpoint.memory import Held, RankValues, Room, Version, slot_name
 from goodput.checkpoint.slot import Slot
 from goodput.checkpoint.state import Capture, State
+from goodput.collector import collector_paused
 from goodput.errors import StateError
 from goodput.units import format_size
 

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 from goodput import torch_private
 from goodput.checkpoint import spread
 from goodput.checkpoint.codec import Encoder
-from goodput.checkpoint.collector import collector_paused
 from goodput.checkpoint.entries.base import Entry, Marked
 from goodput.checkpoint.entries.generators import GeneratorEntry, ProcessGenerators
 from goodput.checkpoint.entries.modules import ModuleEntry
@@ -21,6 +20,7 @@ from goodput.checkpoint.restoring import OnResize, Restoring, malformed_as_damag
 from goodput.checkpoint.shelves import Shelf
 from goodput.checkpoint.spread import World
 from goodput.checkpoint.stored import Stored
+from goodput.collector import collector_paused
 from goodput.errors import StateError
 
 KINDS = "goodput:kinds"

@@ -11,6 +11,7 @@ from goodput.console import printable, say
 from goodput.drill.drill import FAULTS, FEWEST_STEPS, Drill, Plan
 from goodput.drill.verdict import Outcome
 from goodput.errors import EXIT_FAILED, UsageError
+from goodput.gpus import visible_names
 from goodput.harness.flags import leading_flags, spelt, takes_a_value
 from goodput.monitors.deadlines import FLOOR_WITH_ROLES
 
@@ -69,8 +70,7 @@ def _plan(args: argparse.Namespace, flags: list[str], script: list[str]) -> Plan
         raise UsageError(f"--steps must be {FEWEST_STEPS} or more, and --spares 0 or more")
     if nodes + args.spares > _MOST_NODES:
         raise UsageError(f"a drill runs all its nodes on this machine, at most {_MOST_NODES}; lower --nnodes")
-    count = torch.cuda.device_count()
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    gpus = visible_names(os.environ, torch.cuda.device_count())
     warm = job.settings.restart == "warm" and job.program is not None
     patience = job.settings.hang_timeout or FLOOR_WITH_ROLES
     return Plan(flags, ["--", *script], job.args.rdzv_conf, nodes, args.spares, args.steps, gpus, warm, patience)

@@ -12,6 +12,7 @@ from goodput.scheduler.fleet.runs import read_runs
 from goodput.scheduler.planner import inputs
 from goodput.scheduler.planner.plan import Forecast, Plan, TraceUsed, make_plan
 from goodput.scheduler.planner.trace import read_trace
+from goodput.settings import flag_of
 from goodput.units import format_duration
 
 
@@ -50,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     group = parser.add_argument_group("inputs")
     for name, spec in inputs.SPECS.items():
         default = f" (default: {spec.default})" if spec.default else ""
-        group.add_argument(inputs.flag_of(name), metavar=spec.metavar, help=spec.help + default)
+        group.add_argument(flag_of(name), metavar=spec.metavar, help=spec.help + default)
     return parser
 
 
@@ -105,7 +106,7 @@ def _spares(plan: Plan) -> list[str]:
 
 def _inputs(plan: Plan) -> list[str]:
     rows = [
-        [inputs.flag_of(name), _value(each), each.source + (f" ({each.samples:,} seen)" if each.samples else "")]
+        [flag_of(name), _value(each), each.source + (f" ({each.samples:,} seen)" if each.samples else "")]
         for name, each in plan.inputs.items()
     ]
     return table([["Inputs", "", ""], *rows], "<<<")

@@ -8,6 +8,7 @@ from goodput.dashboards import post_mortem
 from goodput.dashboards.text import render
 from goodput.errors import UsageError
 from goodput.rundir import RunDir
+from goodput.settings import Given
 from goodput.units import parse_amount
 
 
@@ -22,7 +23,7 @@ def main(argv: list[str]) -> int:
         "--gpu-hour-price", metavar="PRICE", help="what a GPU costs for an hour (default: as given to the run)"
     )
     args = parser.parse_args(argv)
-    price = None if args.gpu_hour_price is None else _price(args.gpu_hour_price)
+    price = None if args.gpu_hour_price is None else Given(args.gpu_hour_price, "--gpu-hour-price").parsed(parse_amount)
 
     run_dir = RunDir(args.run_dir)
     books = run_dir.books_for_report()
@@ -42,10 +43,3 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise UsageError(f"cannot write {args.output} ({error.strerror})") from error
     return 0
-
-
-def _price(text: str) -> float:
-    try:
-        return parse_amount(text)
-    except ValueError as error:
-        raise UsageError(f"--gpu-hour-price is {text[:80]!r}: {error}") from error

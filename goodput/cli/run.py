@@ -1,10 +1,12 @@
 """`goodput run`."""
 
 import argparse
+import gc
 import os
 import sys
 import time
 
+from goodput.collector import collector_paused
 from goodput.settings import FIELDS, flag_of
 
 _TORCHRUN = """\
@@ -22,8 +24,10 @@ def main(argv: list[str]) -> int:
     # c10d prints a C++ stack for each connection that drops, which here is routine. The level is read on import.
     quieted = "TORCH_CPP_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from goodput.harness import command_line, launch
+    with collector_paused():
+        from goodput.harness import command_line, launch
 
+        gc.freeze()  # or a later collection would hold up the agent to go through torch's modules
     if quieted:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
     return launch.launch(command_line.parse(argv), began)

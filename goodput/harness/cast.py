@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from goodput.errors import UsageError
+from goodput.gpus import visible_names
 from goodput.harness.job import Cast, Job, Part, interpret
 from goodput.roles import Role
 from goodput.rundir import RunDir
@@ -90,5 +91,5 @@ def _job_of(
 
 
 def _visible(positions: range, gpus: int) -> dict[str, str]:
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-    return {"CUDA_VISIBLE_DEVICES": ",".join(names[position].strip() for position in positions)} if gpus else {}
+    names = visible_names(os.environ, gpus)
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[position] for position in positions)} if gpus else {}

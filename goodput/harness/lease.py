@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from goodput.ledger.events import Status
+from goodput.publish import publish
 from goodput.rundir import RunDir
 
 
@@ -21,10 +22,8 @@ class Lease(msgspec.Struct, frozen=True):
 def write_lease(run_dir: RunDir, epoch: int, lease: Lease) -> None:
     # The last word has a file of its own, so that a beat which is slow to be written cannot undo it.
     path = run_dir.epoch_file(epoch).with_suffix(".pulse" if lease.state == "running" else ".end")
-    draft = path.with_suffix(f".{lease.state}")
     with contextlib.suppress(OSError):  # while the network holds, nobody looks
-        draft.write_bytes(msgspec.json.encode(lease))
-        draft.replace(path)
+        publish(path, msgspec.json.encode(lease))
 
 
 def read_lease(run_dir: RunDir, epoch: int) -> Lease:

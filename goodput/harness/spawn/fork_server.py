@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 
+from goodput.collector import collector_paused
 from goodput.harness.spawn.preload import Preloader, apply
 from goodput.harness.spawn.recipe import read_natively
 from goodput.harness.spawn.wire import SERVER_FD, Preload, Preloaded, Service, Spawn, Spawned
@@ -19,8 +20,9 @@ def main() -> None:
     for request, fds in service.requests():
         if isinstance(request, Preload):
             preloader = preloader or _preloader_for(request.program)
-            preloader.preload(request.recipe)
-            gc.freeze()  # or each worker's first collection would copy every page that it shares with us
+            with collector_paused():
+                preloader.preload(request.recipe)
+                gc.freeze()  # or each worker's first collection would copy every page that it shares with us
             service.reply(Preloaded(preloader.skipped, preloader.spoilt))
         elif isinstance(request, Spawn) and preloader:
             if (pid := os.fork()) == 0:

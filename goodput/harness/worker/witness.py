@@ -14,6 +14,7 @@ import msgspec
 from goodput.harness.worker import protocol
 from goodput.harness.worker.page import Page
 from goodput.harness.worker.protocol import Question, Testimony
+from goodput.publish import publish
 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # real-time signals are the ones that scripts and schedulers leave alone
 _PR_SET_PTRACER = 0x59616D61
@@ -38,9 +39,7 @@ def _answer(folder: Path, page: Page, questions: int) -> None:
     while asked := os.read(questions, 4096):
         with contextlib.suppress(Exception):  # no answer is an answer too
             question = msgspec.json.decode(asked.splitlines()[-1], type=Question)
-            draft = folder / f"{protocol.TESTIMONY}.tmp"
-            draft.write_bytes(msgspec.msgpack.encode(_testify(question)))
-            draft.rename(folder / f"{protocol.TESTIMONY}-{question.number}")
+            publish(folder / f"{protocol.TESTIMONY}-{question.number}", msgspec.msgpack.encode(_testify(question)))
 
 
 def _testify(question: Question) -> Testimony:

@@ -13,6 +13,7 @@ from goodput.errors import UsageError
 from goodput.scheduler.fleet import scorecard
 from goodput.scheduler.fleet.record import DAY, RunRecord
 from goodput.scheduler.planner.trace import Trace
+from goodput.settings import Given, flag_of, whole
 from goodput.units import parse_duration
 
 MOST_NODES = 200_000
@@ -36,15 +37,6 @@ class Spec(NamedTuple):
     help: str
     default: str | None
     """None if there is none, or it follows from other inputs."""
-
-
-def _count(least: int, most: int = MOST_NODES) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"\d{1,18}", text.strip(), re.ASCII) or not least <= int(text) <= most:
-            raise ValueError(f"expected a whole number from {least} to {most:,}")
-        return int(text)
-
-    return parse
 
 
 def _time(least: float) -> Callable[[str], float]:
@@ -73,7 +65,7 @@ def _input(spec: Spec) -> Any:
 
 
 def _number(least: int, unit: str, summary: str, default: str | None = None, most: int = MOST_NODES) -> Any:
-    return _input(Spec(_count(least, most), "N", unit, summary, default))
+    return _input(Spec(whole(least, most), "N", unit, summary, default))
 
 
 def _seconds(summary: str, default: str | None, least: float = 0) -> Any:
@@ -110,7 +102,7 @@ class Inputs:
     checkpoint_stall: float = _seconds(
         "for which a checkpoint holds up checkpoint-and-requeue (default: all of its time)", None
     )
-    seed: int = _number(0, "", "of the random draws", "0", most=10**18 - 1)
+    seed: int = _number(0, "", "of the random draws", "0", most=2**32 - 1)
     spares: int | None = _number(0, "nodes", "spares to hold (default: the best)")
     snapshot_every: int | None = _number(1, "steps", "steps between snapshots (default: the best)", most=10**9)
     checkpoint_every: float | None = _seconds("time between checkpoints (default: the best)", None, least=0.001)
@@ -120,18 +112,9 @@ SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(In
 _IN_A_TRACE = ("failure_rate", "repair_time")
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def parse(texts: Mapping[str, str]) -> dict[str, Input]:
-    given = {}
-    for name, text in texts.items():
-        try:
-            given[name] = Input(SPECS[name].parse(text), SPECS[name].unit, "given")
-        except ValueError as error:
-            raise UsageError(f"{flag_of(name)} is {text!r}: {error}") from None
-    return given
+    values = {name: Given(text, flag_of(name)).parsed(SPECS[name].parse) for name, text in texts.items()}
+    return {name: Input(value, SPECS[name].unit, "given") for name, value in values.items()}
 
 
 def measure(records: Sequence[RunRecord]) -> dict[str, Input]:

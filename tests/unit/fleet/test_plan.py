@@ -11,6 +11,7 @@ from goodput.scheduler.planner import inputs
 from goodput.scheduler.planner.faults import Happening, histories
 from goodput.scheduler.planner.plan import best_interval
 from goodput.scheduler.planner.simulation import Strategy, simulate
+from goodput.settings import flag_of
 from tests.unit.fleet.ledgers import DAY, HOUR, Story, ask, refusal
 from tests.unit.fleet.test_fleet import RECORDED
 
@@ -187,7 +188,7 @@ def test_it_says_that_it_is_a_simulation_and_where_each_input_came_from(tmp_path
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("A simulation, not a measurement")
     for name, each in found["inputs"].items():
-        assert any(line.split()[:1] == [inputs.flag_of(name)] and each["source"] in line for line in lines)
+        assert any(line.split()[:1] == [flag_of(name)] and each["source"] in line for line in lines)
 
 
 def test_a_short_run_gives_its_costs_and_not_its_rates(capsys):

@@ -1,4 +1,4 @@
-"""Keep Python's garbage collector out of work that makes many objects and no cycles."""
+"""Keep Python's garbage collector out of work that makes many objects and little garbage."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Some thousands of new objects set off a full collection, which with torch loaded outlasts a snapshot."""
+    """Some thousands of new objects set off a full collection. With torch loaded, one outlasts a snapshot."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
