@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import shutil
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,18 @@ from goodput.checkpoint.shelves import MappedFile
 
 # A read of one byte in each page of this span is below torch's grain size, so it wakes no thread pool.
 _TOUCH_SPAN = 32 << 20
+
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def _unmap_in_child() -> None:
+    """Or DataLoader workers would keep them alive. Under MADV_DONTFORK, a child would unmap what took their place."""
+    for mapping in _mappings:
+        with contextlib.suppress(BufferError):  # a thread of the parent was writing its header
+            mapping.close()
+
+
+os.register_at_fork(after_in_child=_unmap_in_child)
 
 
 class _Region:
@@ -36,7 +49,7 @@ class _Region:
                 if self.mapping is None:
                     file.truncate(size)
                     self.mapping = mmap.mmap(file.fileno(), size)
-                    self.mapping.madvise(mmap.MADV_DONTFORK)  # DataLoader workers would keep it alive
+                    _mappings.add(self.mapping)
                 else:
                     self.mapping.resize(size)
         data = torch.frombuffer(self.mapping, dtype=torch.uint8)

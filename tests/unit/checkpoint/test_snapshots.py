@@ -1,6 +1,7 @@
 """The memory tier: copies that are whole, slots that are reused, and what happens when there is no room."""
 
 import gc
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from torch import nn
 from goodput.checkpoint.cadence import Cadence
 from goodput.checkpoint.copying import Transfer, batches
 from goodput.checkpoint.memory import Held, Version, _cgroup_limit
+from goodput.checkpoint.slot import Slot
 from goodput.checkpoint.spread import share_rows
 from goodput.errors import StateError
 from goodput.harness.leader.catalog import Catalog
+from tests.support.ranks import on_ranks
 from tests.support.states import assert_same
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -175,3 +178,19 @@ def test_the_newest_complete_snapshot_is_never_released(takes):
         catalog.taken("node", Held(Version(steps[rank], False, 0, 3), rank, 0, ""))
         catalog.pop_needless([])
         assert [version.step for version in catalog.complete()] == sorted(set.intersection(*taken))[-1:]
+
+
+def drop_a_slot_in_a_fork(folder):
+    slots = [Slot(folder, 0, in_memory=True)]
+    slots[0].reserve([64 << 20, 4096], None)
+    if (child := os.fork()) == 0:
+        own = bytearray(40 << 20)  # lands where the slot was
+        holds_it = str(folder) in Path("/proc/self/maps").read_text()
+        slots.clear()
+        gc.collect()
+        os._exit(holds_it + any(own[::4096]))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_neither_keeps_a_slot_alive_nor_unmaps_its_own_memory_in_its_place(tmp_path):
+    assert on_ranks(1, drop_a_slot_in_a_fork, tmp_path) == [0]
