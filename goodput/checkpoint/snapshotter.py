@@ -35,11 +35,12 @@ class Snapshotter:
         overlap: bool,
         on_taken: Callable[[Held, float], None],
         warn: Callable[[str], None],
+        on_captured: Callable[[Capture], None] = lambda _: None,
     ) -> None:
         if overlap and not state.optimizers:
             raise StateError("overlap=True needs the optimizer to be attached, to know when to wait for the copy")
         self._state, self._room, self._overlap = state, room, overlap
-        self._on_taken, self._warn = on_taken, warn
+        self._on_captured, self._on_taken, self._warn = on_captured, on_taken, warn
         self._layout: Layout | None = None
         self._device: torch.device | None = None
         self._side: torch.cuda.Stream | None = None
@@ -80,6 +81,7 @@ class Snapshotter:
                 self._copiers[index] = Copier(sources, self._slots[index].targets, deferrable, self._device)
                 set_up = time.monotonic() - began if first_use else 0.0
             claim(index)
+            self._on_captured(capture)
             self._fill(index, version, capture, sources, began + set_up)
             return True
         return False

@@ -1,5 +1,6 @@
 """The fork server: it has imported what the workers import, so a new worker is one `fork` away."""
 
+import atexit
 import gc
 import os
 import socket
@@ -47,6 +48,7 @@ def _run(request: Spawn, preloader: Preloader) -> None:
     apply(preloader.environment_set)
     sys.path += preloader.path_added
     _reseed()
+    atexit.register(gc.unfreeze)  # or what was preloaded is never finalised, which Triton reports as a leak
     run_worker(launch, lambda name: name in preloader.variables_read or read_natively(name))
 
 

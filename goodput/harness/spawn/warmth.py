@@ -1,6 +1,7 @@
 """Keep a fork server in step with what this node's workers import, and say when restarts must be cold."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Callable, Iterable, Mapping
 
@@ -74,10 +75,17 @@ class Warmth:
 
     async def server(self) -> Helper | None:
         """The fork server, once it has caught up, which is never slower than importing again in each worker."""
-        if self._server or self._catching_up:
-            self._catch_up()  # which also has it check that its packages are still the installed ones
-            await asyncio.wait([self._catching_up] if self._catching_up else [])
+        if self._catching_up and not (self._catching_up.done() and await self._is_sound()):
+            self._catch_up()
+            await asyncio.wait([self._catching_up])
         return self._server
+
+    async def _is_sound(self) -> bool:
+        """Whether the server is there, and its packages are still the installed ones."""
+        with contextlib.suppress(HelperGoneError):
+            answer = await self._server.ask(wire.Preload(self._program, Recipe())) if self._server else None
+            return isinstance(answer, wire.Preloaded) and not answer.outdated
+        return False
 
     def _catch_up(self) -> None:
         self._behind = True

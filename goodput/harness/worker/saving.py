@@ -30,11 +30,12 @@ class Saving:
         self._last = False
         self._starved = False
         self._checked: set[str] = set()
-        self._checksums = ReplicaChecksums(state, link.spec.compare_replicas)
+        self._checksums = ReplicaChecksums(state.world, link.spec.compare_replicas)
         self._snapshotter = Snapshotter(
             state,
             link.spec.room,
             overlap=overlap,
+            on_captured=self._checksums.start,
             on_taken=self._taken,
             warn=lambda text: link.send(Warned(text)),
         )
@@ -105,7 +106,6 @@ class Saving:
 
     def _take(self, step: int, *, final: bool, required: bool) -> bool:
         version = Version(step, final, self._link.spec.attempt, self._world_size)
-        self._checksums.start()
         return self._snapshotter.take(version, self._free(), self._claim, required=required)
 
     def _free(self) -> list[int]:
@@ -117,8 +117,8 @@ class Saving:
 
     def _taken(self, held: Held, cost: float) -> None:
         self._readings.collect()  # so that the leader hears of a loss that is not finite first
-        cost, diverged = cost + self._checksums.cost, self._readings.diverged
-        self._link.send(Taken(held, cost, self._meter.step_seconds, self._last, diverged, self._checksums.result()))
+        diverged, checksums = self._readings.diverged, self._checksums.result()
+        self._link.send(Taken(held, cost, self._meter.step_seconds, self._last, diverged, checksums))
 
     def _fence(self) -> None:
         began = monotonic()
