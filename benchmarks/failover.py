@@ -6,12 +6,13 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
 import psutil
 
+from benchmarks.launchers import dlrover_agent, dlrover_master
 from benchmarks.namespaces import ENVIRONMENT, Network
 from benchmarks.outside import PATIENCE, Steps, command, print_table
 from goodput.drill.faults import signal_tree
@@ -22,6 +23,7 @@ from goodput.status import read_roster
 from goodput.steering import drain
 
 ROUNDS = 3
+GROUP_TIMEOUT = 10  # for the peers, whose survivors wait in a collective until it ends
 # torchrun at its best: by default it takes 15 s to miss a node, and waits 30 s for latecomers.
 _BRISK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1"
 
@@ -60,14 +62,38 @@ class Cluster(Steps):
     def _boot(self, name: str) -> None:
         ours = self._launcher == "goodput"
         flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=n1:29400", *([] if ours else [_BRISK])]
-        words = self._network.boot(name) + command(self._launcher, self.folder, flags, "goodput" if ours else "own")
+        words = command(self._launcher, self.folder, flags, "goodput" if ours else "own")
+        self._run_on(name, words if ours else [*words, f"--timeout={GROUP_TIMEOUT}"])
+
+    def _run_on(self, name: str, words: Sequence[object]) -> None:
+        booted = [*self._network.boot(name), *map(str, words)]
         with (self.folder / "output").open("ab") as log:
-            self._agents[name] = subprocess.Popen(words, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
+            self._agents[name] = subprocess.Popen(booted, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
+
+
+class DlroverCluster(Cluster):
+    """It has no spares, so a new node comes at the moment of the loss, which no scheduler could better."""
+
+    def start(self) -> None:
+        self._run_on("n4", dlrover_master(2))
+        self._join("n1", 0)
+        self._join("n2", 1)
+        self.run_for(20)
+
+    def power_off(self, name: str) -> None:
+        super().power_off(name)
+        self._join("n3", int(name[1:]) - 1)
+
+    def _join(self, name: str, rank: int) -> None:
+        flags = ["--nnodes=2", "--nproc-per-node=1", f"--local-addr=10.0.0.{name[1:]}"]
+        agent = dlrover_agent("10.0.0.4", flags, self.folder, GROUP_TIMEOUT)
+        self._run_on(name, ["env", "OMP_NUM_THREADS=1", f"NODE_RANK={rank}", *agent])
 
 
 @contextlib.contextmanager
 def training(launcher: str) -> Iterator[Cluster]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Cluster(launcher, Path(folder))) as cluster:
+    kind = DlroverCluster if launcher == "DLRover" else Cluster
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(kind(launcher, Path(folder))) as cluster:
         cluster.start()
         yield cluster
 

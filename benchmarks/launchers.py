@@ -18,6 +18,7 @@ from goodput.drill.faults import signal_tree
 _HERE = Path(__file__).parent
 _VENVS = _HERE.parent / ".peers"
 _TELEMETRY = [f"opentelemetry-{part}==1.39.0" for part in ("sdk", "api", "exporter-otlp-proto-http")]
+DLROVER_PORT = 29700
 PACKAGES = {"DLRover": ["dlrover[k8s]==0.6.1", "protobuf"], "torchft": ["torchft==0.2.0", *_TELEMETRY]}
 
 
@@ -29,6 +30,17 @@ def install(peer: str) -> None:
         pip = [str(venv / "bin" / "pip"), "install", "--quiet", "--constraint", str(_HERE.parent / "constraints.txt")]
         subprocess.run([*pip, "torch", "numpy", *PACKAGES[peer]], check=True, capture_output=True, env=ONLINE)
         (venv / ".installed").touch()
+
+
+def dlrover_master(nodes: int) -> list[object]:
+    master = [_VENVS / "DLRover" / "bin" / "python", "-m", "dlrover.python.master.main", "--platform=local"]
+    return [*master, f"--port={DLROVER_PORT}", f"--node_num={nodes}", "--job_name=peers"]
+
+
+def dlrover_agent(master: str, flags: Sequence[str], folder: Path, timeout: float) -> list[object]:
+    agent = ["env", f"DLROVER_MASTER_ADDR={master}:{DLROVER_PORT}", _VENVS / "DLRover" / "bin" / "dlrover-run"]
+    job = [_HERE / "ddp_job.py", folder, "--saving=dlrover", f"--timeout={timeout}"]
+    return [*agent, *flags, "--max-restarts=99", "--monitor-interval=0.1", *job]
 
 
 class Launch(Steps):
@@ -67,11 +79,8 @@ def launched(peer: str, timeout: float, ballast: int = 0) -> Iterator[Launch]:
             flags = [*local, "--standalone", f"--hang-timeout={timeout}", *["--snapshot-every=50"] * bool(ballast)]
             launch.start([*command(peer, folder, flags, "goodput"), options[1]])
         elif peer == "DLRover":
-            master = [tools / "python", "-m", "dlrover.python.master.main", "--platform=local", "--port=29700"]
-            launch.start([*master, "--node_num=1", "--job_name=peers"], port=29700)
-            agent = [tools / "dlrover-run", "--nnodes=1", *local, "--max-restarts=99", "--monitor-interval=0.1"]
-            job = [_HERE / "ddp_job.py", folder, "--saving=dlrover", *options]
-            launch.start([*agent, *job], {"DLROVER_MASTER_ADDR": "127.0.0.1:29700"})
+            launch.start(dlrover_master(1), port=DLROVER_PORT)
+            launch.start([*dlrover_agent("127.0.0.1", ["--nnodes=1", *local], folder, timeout), options[1]])
         elif peer == "torchft":
             brisk = ["--min_replicas=1", "--join_timeout_ms=100", "--heartbeat_timeout_ms=1000"]
             launch.start([tools / "torchft_lighthouse", "--bind=127.0.0.1:29510", *brisk], port=29510)

@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import mean, median
 
+from benchmarks import failover
 from benchmarks.launchers import PACKAGES, Launch, install, launched
-from benchmarks.outside import Step, print_table
+from benchmarks.outside import PATIENCE, Step, print_table
 from goodput.drill.faults import signal_tree
 from goodput.rundir import RunDir
 
@@ -24,7 +25,8 @@ PEERS = ["torchrun + DCP", "DLRover", "torchft", "goodput"]
 KILLS, KILL_EVERY, HANG_TIMEOUT, BALLAST, ROUNDS = 9, 8.0, 10.0, 256, 3
 _GIVE_UP = 45.0
 # Peers listen on every address, and some export telemetry. Nor must they find each other's shared memory.
-_ISOLATED = 'ip link set lo up && hostname localhost && mount -t tmpfs none /dev/shm && exec "$@"'
+# `ip netns` needs a /run that it may write to.
+_ISOLATED = 'ip link set lo up; hostname localhost; mount -t tmpfs none /dev/shm; mount -t tmpfs none /run; exec "$@"'
 
 Cells = dict[str, str]
 
@@ -105,9 +107,10 @@ def after_a_hang(peer: str) -> Cells:
 
 def after_a_node_is_lost(peer: str) -> Cells:
     title = "A node loses power: to the next step"
-    if peer != "torchft":  # `benchmarks.failover` has the launchers that take an extra node
-        return {title: "not run" if peer == "DLRover" else "see failover"}
-    with launched(peer, HANG_TIMEOUT) as job:
+    if peer != "torchft":
+        cost = failover.measure(peer.split()[0], lambda cluster: cluster.power_off("n2"))
+        return {title: f"{cost[0]:.1f} s" if cost else f"none in {PATIENCE} s"}
+    with launched(peer, HANG_TIMEOUT) as job:  # it needs no new node to go on
         at_full_strength(job, 100)
         began = time.monotonic()
         signal_tree(job.processes[-1].pid, signal.SIGSTOP)  # as without power, no connection closes
@@ -166,7 +169,7 @@ def main() -> None:
             peers.append(peer)
         except subprocess.CalledProcessError as error:
             print(f"{peer} cannot be installed: {(error.stderr or b'').decode()[-1000:]}", file=sys.stderr)
-    isolate = ["unshare", "--map-root-user", "--net", "--uts", "--mount", "sh", "-c", _ISOLATED, "-"]
+    isolate = ["unshare", "--map-root-user", "--net", "--uts", "--mount", "sh", "-ec", _ISOLATED, "-"]
     subprocess.run([*isolate, sys.executable, "-m", "benchmarks.peers", *peers], check=True)
     return None
 
