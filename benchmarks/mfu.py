@@ -13,10 +13,15 @@ def main() -> None:
         with running("goodput", saving, f"--flops-per-step={FLOPS}", f"--peak-flops={PEAK}", steps=STEPS) as job:
             times = [job.next_step().at for _ in range(2 * STEPS)]
             job.process.wait()
-            reported = RunDir(job.folder / "run").read_books().goodput().program or 0.0
+            books = RunDir(job.folder / "run").read_books()
+        reported, seconds = books.goodput().program or 0.0, books.seconds()
         outside = FLOPS * (STEPS - 1) / (times[-1] - times[1]) / (2 * PEAK)
-        rows.append([name, f"{outside:.2%}", f"{reported:.2%}", f"{reported / outside - 1:+.1%}"])
-    print_table(["The script", "MFU by the outside clock", "Reported", "Difference"], *rows)
+        # MFU is over productive time, and the outside clock also sees stalls and stragglers.
+        unproductive = (seconds["checkpoint"] + seconds["straggler"]) / seconds["productive"]
+        rows.append(
+            [name, f"{outside:.2%}", f"{reported:.2%}", f"{reported / outside - 1:+.1%}", f"{unproductive:.1%}"]
+        )
+    print_table(["The script", "MFU by the outside clock", "Reported", "Difference", "Stalls and stragglers"], *rows)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import psutil
 from torch.distributed import Store
 
@@ -33,14 +34,17 @@ from goodput.status import read_roster
 SIZES = (256, 1024)
 _CROWDS = 4
 _SPARES = 2
+_RANKS = 8  # that each agent says it has
 _ATTEMPTS = 8
 _PATIENCE = 300
+# Heartbeats and the watch for hangs go on all the while, so a longer failover has more of them.
+_ROUTINE = (b"Beat", b"Pulse", b"Probe", b"sightings")
 
 
 class Tally(ctypes.Structure):
     """One process's counts, in memory that the benchmark shares."""
 
-    _fields_ = (("operations", ctypes.c_int64), ("starts", ctypes.c_int64 * _ATTEMPTS))
+    _fields_ = (("operations", ctypes.c_int64), ("routine", ctypes.c_int64), ("starts", ctypes.c_int64 * _ATTEMPTS))
 
 
 class Figures(NamedTuple):
@@ -61,13 +65,14 @@ class EmptyNode:
         self._seat, self._tally = seat, tally
 
     def greet(self) -> None:
-        self.send(m.Hello(1, self._seat, None, []))
+        self.send(m.Hello(_RANKS, self._seat, None, []))
 
     def receive(self, down: m.Down) -> None:
         if isinstance(down.order, m.Start):
             self._tally.starts[down.order.attempt] += 1
         if down.ticket is not None:
-            reply = m.Reply(down.ticket, (self.host, 1) if isinstance(down.order, m.OpenStore) else None)
+            answers = {m.OpenStore: (self.host, 1), m.Probe: msgspec.to_builtins(m.Probed([], {}))}
+            reply = m.Reply(down.ticket, answers.get(type(down.order)))
             asyncio.get_running_loop().call_soon(self.send, reply)
 
     def stand_down(self) -> None:
@@ -78,7 +83,10 @@ def _count_store_operations(tally: Tally) -> None:
     def counted(operation: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             tally.operations += 1
-            return operation(*args)
+            result = operation(*args)
+            mail = result if isinstance(result, bytes) else args[-1]
+            tally.routine += isinstance(mail, bytes) and any(tag in mail for tag in _ROUTINE)
+            return result
 
         return call
 
@@ -109,7 +117,7 @@ class Swarm:
         with socket.create_server(("127.0.0.1", 0)) as free:
             flags = [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"]
         flags += [f"--rdzv-conf=keep_alive_interval={beat}", f"--run-dir={run_dir.path}", "--no-python"]
-        self._job = parse([*flags, "true"])
+        self._job = parse([*flags, f"--nproc-per-node={_RANKS}", "true"])
 
     def add(self, seats: Sequence[int]) -> BaseProcess:
         context = multiprocessing.get_context("fork")
@@ -123,6 +131,10 @@ class Swarm:
     def operations(self) -> int:
         return sum(tally.operations for tally in self._tallies)
 
+    @property
+    def beyond_routine(self) -> int:
+        return sum(tally.operations - tally.routine for tally in self._tallies)
+
     def until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _PATIENCE
         while not condition():
@@ -135,10 +147,10 @@ class Swarm:
 
     def fail_over(self, victim: BaseProcess, attempt: int) -> tuple[float, int]:
         """The seconds and the store operations until every seat has been told to start again."""
-        began, before = time.monotonic(), self.operations
+        began, before = time.monotonic(), self.beyond_routine
         victim.kill()
         self.until_started(attempt)
-        cost = time.monotonic() - began, self.operations - before
+        cost = time.monotonic() - began, self.beyond_routine - before
         self.until(lambda: self._run_dir.read_books().attempts > attempt)
         return cost
 
@@ -187,9 +199,9 @@ def main() -> None:
         "Store operations a second, at rest": "{:,.0f}",
         "The leader's CPU at rest, its store included": "{:.0%} of a core",
         "A node dies: until every seat is told to start": "{:.2f} s",
-        "Store operations meanwhile": "{:,}",
+        "Store operations for that": "{:,}",
         "The leader dies: until every seat is told to start": "{:.2f} s",
-        "Store operations meanwhile ": "{:,}",
+        "Store operations for that ": "{:,}",
     }
     rows = [
         [name.strip(), shape.format(few), shape.format(many), f"{many / few:.1f}x"]

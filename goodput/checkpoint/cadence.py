@@ -27,7 +27,7 @@ class Cadence:
         # A checkpoint is made from a snapshot, so snapshots must come at least as often.
         wanted = max(1, math.ceil(min(statistics.median_low(self._costs) / BUDGET, self._checkpoint_every) / step))
         # Ranks that hear of a change at different steps waste one snapshot, so small savings are passed up.
-        if self.every * 0.75 <= wanted <= self.every:
+        if self.every * 0.85 <= wanted <= self.every:
             return False
         self.every = wanted
         return True
