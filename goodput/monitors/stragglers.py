@@ -71,11 +71,7 @@ class Laggards:
     """The latest steps' lateness. Noise changes its victim from step to step, and a straggler does not."""
 
     def __init__(self) -> None:
-        self._steps: deque[tuple[float, int | None, float]] = deque(maxlen=WINDOW)
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._steps) == WINDOW
+        self._steps: deque[tuple[float, int, float]] = deque(maxlen=WINDOW)
 
     @property
     def has_suspect(self) -> bool:
@@ -84,17 +80,18 @@ class Laggards:
 
     def add(self, seconds: float, late: Mapping[int, float]) -> None:
         rank = max(late, key=late.__getitem__)
-        held_up = late[rank] >= max(_LEAST_SHARE * seconds, _LEAST_SECONDS)
-        self._steps.append((seconds, rank if held_up else None, late[rank]))
+        self._steps.append((seconds, rank, late[rank]))
 
     def straggler(self) -> Straggler | None:
-        if not self.is_full or (rank := self._most_late(self._steps)) is None:
+        if len(self._steps) < WINDOW or (rank := self._most_late(self._steps)) is None:
             return None
         waited = sum(min(late, seconds) for seconds, who, late in self._steps if who == rank)
         return Straggler(rank, waited / sum(seconds for seconds, _, _ in self._steps), waited)
 
     @staticmethod
-    def _most_late(steps: Sequence[tuple[float, int | None, float]]) -> int | None:
+    def _most_late(steps: Sequence[tuple[float, int, float]]) -> int | None:
+        """The rank that is last in nearly every step, and in most of them by enough to matter."""
         for rank, count in Counter(who for _, who, _ in steps).most_common(1):
-            return rank if count >= _CONSISTENCY * len(steps) else None
+            much = sum(who == rank and late >= max(_LEAST_SHARE * step, _LEAST_SECONDS) for step, who, late in steps)
+            return rank if count >= _CONSISTENCY * len(steps) and 2 * much > len(steps) else None
         return None

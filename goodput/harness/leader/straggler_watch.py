@@ -27,6 +27,7 @@ class StragglerWatch:
         self._examined_until = 0.0
         self._count = self._count_at_look = 0
         self._usual: float | None = None
+        self._has_doubt = False
         self._current: Straggler | None = None
         self._ready = asyncio.Event()
 
@@ -53,16 +54,19 @@ class StragglerWatch:
         recent = self._recent()
         changed = recent > self._usual * _SLOWER or (self._current is not None and recent * _SLOWER < self._usual)
         if self._current is None:
-            self._usual = min(self._usual, recent * _SLOWER)
+            self._usual = min(self._usual, recent * _SLOWER**0.5)
         overdue = self._steps[-1][1] - self._examined_until > _RECHECK
-        return fresh >= WINDOW // 2 and (changed or overdue)
+        return fresh >= WINDOW // 2 and (changed or overdue or self._has_doubt)
 
     def _recent(self) -> float:
         return median(end - start for start, end in list(self._steps)[-WINDOW // 2 :])
 
     async def _look(self) -> None:
         steps = [step for step in self._steps if step[1] > self._examined_until]
-        self._usual, self._count_at_look = self._recent(), self._count
+        # The first look at a slowdown may find nobody, since some of its steps are from before. It gets a second.
+        recent = self._recent()
+        self._has_doubt = not self._has_doubt and recent > (self._usual or recent) * _SLOWER
+        self._usual, self._count_at_look = recent, self._count
         if not steps:
             return
         self._examined_until = steps[-1][1]

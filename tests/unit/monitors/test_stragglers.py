@@ -46,3 +46,13 @@ def test_a_rank_that_is_late_only_because_it_waited_is_not_the_straggler():
 def test_noise_is_not_a_straggler(seed):
     rng = random.Random(seed)
     assert find(lambda rank: STEP * rng.lognormvariate(0, 0.5)) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_slow_rank_is_named_through_noise(seed):
+    rng = random.Random(seed)
+    assert find(lambda rank: STEP * rng.gauss(1.3 if rank == 2 else 1, 0.07)).rank == 2
+
+
+def test_a_rank_that_is_always_last_but_by_little_is_not_a_straggler():
+    assert find(lambda rank: STEP * (1.08 if rank == 2 else 1)) is None
