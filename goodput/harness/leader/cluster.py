@@ -86,6 +86,10 @@ class Cluster:
                 self._send(member.session, m.Down(order, ticket))
         return {name: reply for name, answer in pending.items() if (reply := await answer)}
 
+    async def anyone_joins(self, patience: float) -> bool:
+        known = len(self.members)
+        return await self.changes.until(lambda: len(self.members) > known, patience)
+
     def count_beat(self) -> None:
         """Silence is counted in our own beats, so that time in which we did not run is held against nobody."""
         for member in self.present():

@@ -179,10 +179,10 @@ class Leader:
         missed = {n for i in books.incidents if i.kind == "node_lost" and (i.time or 0) > seated_at for n in i.nodes}
         expected = {*seats} - {predecessor} - missed
         # Spares are on their way too, and the job would shrink or wait without them.
-        await cluster.changes.until(
-            lambda: len(cluster.ready) >= len(seats) and expected <= members.keys(),
-            self._job.beat * self._job.beats_to_miss,
-        )
+        while len(cluster.ready) < len(seats) or not expected <= members.keys():
+            # A thousand agents take a while to connect, so the patience runs from the last that did.
+            if not await cluster.anyone_joins(self._job.beat * self._job.beats_to_miss):
+                break
         noticed = time.monotonic()
         workers = self._job.config.nproc_per_node
         ranks_of = {name: range(seat * workers, (seat + 1) * workers) for seat, name in enumerate(seats)}
