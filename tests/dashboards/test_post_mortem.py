@@ -20,6 +20,7 @@ for step in run.steps(20):
     if step == 11 and not again:
         time.sleep(delays["lost_work"])
     if step == 13 and not again:
+        atexit.register(os._exit, 1)  # last, so that the interpreter's own shutdown adds no unknown time
         atexit.register(time.sleep, delays["stop"])
         print("last step", time.time())
         raise OSError("<b>the disk</b> went away")
