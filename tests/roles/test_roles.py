@@ -168,6 +168,7 @@ def test_a_replica_backs_off_and_is_given_up_and_the_job_stops_with_its_roles_la
         "giving it up: max_restarts 3 is used up",
     ]
     assert "no replica of the role broken is left" in output
+    assert "RuntimeWarning" not in output
     assert lab.report()["roles"]["broken"]["status"] == "failed"
     assert not lab.processes()
 

@@ -1,8 +1,7 @@
 """All that watches an attempt's steps: for hangs, stragglers and slowdowns, and for what the steps are worth."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
 
 from goodput.console import say
 from goodput.harness import messages as m
@@ -32,9 +31,9 @@ class Watches:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks = [spawn(self._guard(work)) for work in (self._until_hung(), self.profiling.follow_regressions())]
+        self._tasks = [spawn(self._guard(work)) for work in (self._until_hung, self.profiling.follow_regressions)]
         if self._lineup.world_size > 1:
-            self._tasks.append(spawn(self._guard(self._stragglers.run())))
+            self._tasks.append(spawn(self._guard(self._stragglers.run)))
 
     def stop(self) -> None:
         self.profiling.close()
@@ -53,9 +52,9 @@ class Watches:
                 self._context.measured_peak = max(each.peak or 0.0 for each in ratings)
             self._timeline.rated(ratings)
 
-    async def _guard(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _guard(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            await work
+            await work()
         except Exception as error:
             self._context.warn(f"a monitor has failed, and training goes on without it: {error!r}")
 
