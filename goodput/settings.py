@@ -25,7 +25,7 @@ MAX_CONFIG_BYTES = 1 << 20
 def whole(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not re.fullmatch(r"[0-9]{1,10}", text) or not lowest <= int(text) <= highest:
-            bounds = f"{lowest} or more" if highest == 2**31 else f"from {lowest} to {highest}"
+            bounds = f"{lowest} or more" if highest == 2**31 else f"from {lowest} to {highest:,}"
             raise ValueError(f"expected a whole number, {bounds}")
         return int(text)
 

@@ -80,7 +80,7 @@ def test_gpus_are_divided_and_replicas_prefer_the_nodes_that_the_trainer_leaves(
         ("r: {script: a.py, gpus: 3}", "job.yaml:3: the role r needs 3 GPUs on one node, and this node has 2"),
         ("r: {script: a.py, replicas: 2}", "job.yaml:3: the role r does not fit: the roles need 3 GPUs"),
         ("r: {script: a.py, command: ls}", "the role r needs exactly one of script, module and command"),
-        ("r: {script: a.py, replicas: 0}", "job.yaml:3: replicas is '0': expected a whole number, from 1 to 4096"),
+        ("r: {script: a.py, replicas: 0}", "job.yaml:3: replicas is '0': expected a whole number, from 1 to 4,096"),
         ("r: {script: a.py, args: [[1]]}", "job.yaml:3: args: each item takes a single value"),
         ("r: {script: a.py, args: it's}", "job.yaml:3: args has a quote that is not closed"),
         ("r: {script: a.py, health: 'ftp://x'}", "job.yaml:3: health is 'ftp://x'"),
