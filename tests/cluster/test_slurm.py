@@ -83,7 +83,7 @@ def test_preemption_requeues_a_spare_takes_over_and_scancel_is_final(lab, slurm)
     assert lab.ledger("attempt_started")[-1]["nodes"] == ["n1", "n3"]
 
     slurm("on", "ctl", "scancel", slurm.job)
-    wait_until(lambda: len(lab.ledger("ended")) == 2 and not any("goodput" in p.cmdline() for p in lab.processes()))
+    wait_until(lambda: len(lab.ledger("ended")) == 2 and not lab.processes(with_word="goodput"), "the agents to end")
     assert max(lab.checkpoints()) == lab.events("step")[-1]["step"] + 1
     assert "Restarts=1" in slurm("on", "ctl", "scontrol", "show", "job", slurm.job)
     report = lab.report()

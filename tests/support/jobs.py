@@ -138,12 +138,12 @@ class Lab:
         names = (path.name.removeprefix("step-") for path in self.run_dir.glob("checkpoints/step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def processes(self):
-        """Every live process that descends from one that this lab started."""
+    def processes(self, with_word=None):
+        """Every live process that descends from one that this lab started, or those with a word in their command."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("LAB_MARK") == self._mark:
+                if process.environ().get("LAB_MARK") == self._mark and with_word in (None, *process.cmdline()):
                     found.append(process)
         return found
 
