@@ -98,8 +98,7 @@ def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_resta
         seen=history.seen | {(fault.signature, fault.step)} if fault.remedy == "retry_once" else history.seen,
         blamed=(*recent, *fault.nodes)[-STRIKES:] if _may_be_the_node(fault) else recent,
     )
-    # An exception before the first step of a warm attempt may be the fork's doing, so a cold one gets its say.
-    suspect_fork = reach.warm and reach.step is None and fault.raised
+    suspect_fork = _may_be_the_fork(fault, reach)
 
     if fault.cause == "exit_hang":
         return Decision("none", "its work is done, so it has been ended", history)
@@ -108,7 +107,7 @@ def decide(fault: Fault, reach: Reach, history: History, nodes: Nodes, max_resta
     if fault.cause == NON_FINITE_LOSS and repeated:
         return Decision("stop", "stopping: it was no better after a rollback. The checkpoints are kept", after)
     if max_restarts is not None:
-        if history.restarts >= max_restarts:
+        if history.restarts >= max(max_restarts, suspect_fork):
             return Decision("stop", f"stopping: --max-restarts {max_restarts} is used up", after)
     elif fault.remedy == "stop" and not suspect_fork:
         return Decision("stop", "stopping: a restart cannot help", after)
@@ -132,13 +131,13 @@ def decide_for_replica(fault: Fault, reach: Reach, history: History, max_restart
     """A replica has no spare, and its input differs each time. So it is restarted, less eagerly as it keeps failing."""
     quick = history.fruitless + 1 if reach.seconds < QUICKLY else 1
     after = History(restarts=history.restarts + 1, fruitless=quick)
-    suspect_fork = reach.warm and reach.step is None and fault.raised
+    suspect_fork = _may_be_the_fork(fault, reach)
     if fault.cause == "exit_hang":
         return Decision("none", "its work is done, so it has been ended", history)
     if fault.kind == "node_lost":
         return Decision("replace_node", "the replica starts again here", history)
     if max_restarts is not None:
-        if history.restarts >= max_restarts:
+        if history.restarts >= max(max_restarts, suspect_fork):
             return Decision("stop", f"giving it up: max_restarts {max_restarts} is used up", after)
     elif fault.remedy == "stop" and reach.step is None and not suspect_fork:
         return Decision("stop", "giving it up: a restart cannot help", after)
@@ -148,6 +147,11 @@ def decide_for_replica(fault: Fault, reach: Reach, history: History, max_restart
     return Decision(
         "restart", f"restarting in {delay:g} s" if delay else "restarting", after, cold=suspect_fork, delay=delay
     )
+
+
+def _may_be_the_fork(fault: Fault, reach: Reach) -> bool:
+    """After an exception before a warm attempt's first step, a cold one gets its say, even on a budget of 0."""
+    return reach.warm and reach.step is None and fault.raised
 
 
 def _may_be_the_node(fault: Fault) -> bool:

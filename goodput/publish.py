@@ -4,10 +4,11 @@ import uuid
 from pathlib import Path
 
 
-def publish(path: Path, content: bytes) -> None:
+def publish(path: Path, content: bytes, mode: int = 0o666) -> None:
     """A reader finds the old content or the new, and never part of either."""
     draft = path.with_name(f".{uuid.uuid4().hex}")
     try:
+        draft.touch(mode)
         draft.write_bytes(content)
         draft.replace(path)
     finally:

@@ -6,6 +6,7 @@ epochs/<N>          made exclusively by the agent that leads, and locked for as 
 ledger/             one file for each epoch
 logs/               the workers' stderr
 checkpoints/        unless --checkpoint-dir puts them elsewhere
+imports/            what the script imports, unless --imports-dir puts that elsewhere
 snapshots/          only what did not fit in memory
 roles/<NAME>/<N>/   a run directory of its own for each replica of the roles after the first
 weights/            where the trainer's published weights are
@@ -89,6 +90,10 @@ class RunDir:
     @property
     def snapshots(self) -> Path:
         return self.path / "snapshots"
+
+    @property
+    def imports(self) -> Path:
+        return self.path / "imports"
 
     @property
     def requests(self) -> Path:

@@ -155,6 +155,11 @@ class Settings:
     check: str = _choice("auto|first|never", "run `goodput check` on spares and suspects; first: on every node too")
     check_command: str | None = _setting(str, "COMMAND", "a check of your own, for the shell; exit code 0 passes")
     restart: str = _choice("warm|cold", "cold starts each worker as torchrun does")
+    imports_dir: Path | None = _setting(
+        _path,
+        "DIR",
+        "where to note what the script imports, so that its next launch is warm (default: RUN_DIR/imports)",
+    )
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}

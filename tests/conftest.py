@@ -1,4 +1,5 @@
-import functools
+import contextlib
+import fcntl
 import os
 import shutil
 
@@ -15,27 +16,35 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, worker_id):
+    """A folder for all the processes of this test run."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, shared):
     lab = Lab(tmp_path)
+    # Imports are most of a short job's time. So a script that several tests run starts cold only once.
+    lab.environment["GOODPUT_IMPORTS_DIR"] = str(shared / "imports")
     yield lab
     lab.close()
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
-    """`unbroken(steps, ranks)` is each rank's digest after a run of the trainer that nothing disturbed."""
+def unbroken(shared):
+    """`unbroken(steps, ranks)` is each rank's digest after a cold run of the trainer that nothing disturbed."""
 
-    @functools.cache
     def digests(steps, ranks=2, flags=""):
-        lab = Lab(tmp_path_factory.mktemp("unbroken"))
-        try:
-            lab.train("--restart cold --snapshot-every 1000000", f"--steps {steps} {flags}", ranks=ranks).wait(
-                patience=PATIENCE + steps / 50
-            )
+        lab = Lab(shared / f"unbroken {steps} {ranks} {flags}")
+        lab.folder.mkdir(exist_ok=True)
+        with (lab.folder / "turn").open("w") as turn, contextlib.closing(lab):
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if not lab.digests():
+                job = lab.train("--restart cold --snapshot-every 1000000", f"--steps {steps} {flags}", ranks=ranks)
+                job.wait(patience=PATIENCE + steps / 50)
             return lab.digests()
-        finally:
-            lab.close()
 
     return digests
 

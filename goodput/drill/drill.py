@@ -190,6 +190,8 @@ class Drill:
         # Nothing of a drill may reach the real run's storage, dashboards or pager.
         flags = [*plan.flags, f"--checkpoint-dir={run_dir.checkpoints}", f"--metrics-targets={folder / 'targets'}"]
         flags += ["--metrics-port=0", "--webhook=none", "--check=never", "--profile=never"]
+        # Both clean runs start cold, so that the others also show whether a warm start changes anything.
+        flags += [f"--imports-dir={self._scratch / ('clean-2' if name == 'clean-2' else 'clean-1') / 'imports'}"]
         environment = os.environ | {DRILL_VARIABLE: str(trail.folder), "GOODPUT_RUN_DIR": str(run_dir.path)}
         with LocalCluster(
             run_dir, plan.nodes, flags, plan.script, environment, rdzv_conf=plan.rdzv_conf, logs=folder

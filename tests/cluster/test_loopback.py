@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 from goodput.drill.faults import signal_tree
 from tests.cluster.machines import PATIENT, free_port, states, until_states, until_training
@@ -104,6 +105,30 @@ def test_one_signalled_agent_saves_all_ranks_and_a_requeued_job_continues_the_ru
     assert lab.digests() == unbroken(40)
     assert report["steps"] == {"completed": 40, "lost": 0}
     assert report["seconds"]["waiting"] > 0
+
+
+def test_a_new_leader_waits_for_the_spare_that_holds_the_only_copy(lab):
+    flags = f"--nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-conf {PATIENT}"
+
+    def start(name):
+        own = f"--node-name {name} --snapshot-dir {lab.memory / name} --snapshot-every 1"
+        return lab.train(f"{flags} {own}", FOR_EVER, ranks=1)
+
+    def holders():
+        return {path.parts[-5] for path in lab.memory.glob("[bc]/*/rank-0-slot-*/ranks/*.json")}
+
+    agents = {"a": start("a")}
+    until_states(lab, a="active")
+    agents |= {name: start(name) for name in "bc"}
+    until_states(lab, b="spare", c="spare")
+    (holder,) = wait_until(holders, "a copy")
+    signal_tree(agents["a"].pid, signal.SIGKILL)
+    agents[holder].signal(signal.SIGSTOP)
+    time.sleep(2)  # by which it is later than the other to miss the leader
+    agents[holder].signal(signal.SIGCONT)
+    (attached,) = wait_until(lambda: lab.events("attached", attempt=1), "the job to resume")
+    assert lab.ledger("launched")[-1]["node"] != holder
+    assert attached["step"] > 0
 
 
 def test_agents_that_do_not_share_the_run_directory_find_out_at_once(lab):

@@ -1,6 +1,7 @@
 """A worker that is forked must not be able to tell."""
 
 import json
+import re
 import subprocess
 import textwrap
 
@@ -154,3 +155,29 @@ def test_restart_cold_never_forks(lab):
     script = PRELUDE + "import library\ntell(afresh=library.PID == os.getpid())\ndie_unless(1)"
     lab.run("--restart", "cold", lab.script(script), env=install(lab, library="import os; PID = os.getpid()")).wait()
     assert seen(lab, 1)["afresh"]
+
+
+def test_a_later_launch_starts_warm_unless_the_script_or_what_it_sets_has_changed(lab):
+    script = textwrap.dedent("""
+        import glob, os, time
+        os.environ["LIBRARY_MODE"] = open("mode").read()
+        import library, goodput
+        goodput.attach({})
+        print("library:", library.MODE, "afresh" if library.PID == os.getpid() else "preloaded")
+        while not any(library.MODE in open(path).read() for path in glob.glob("run/imports/*.json")):
+            time.sleep(0.01)
+    """)
+    environment = install(lab, library="import os; MODE, PID = os.environ['LIBRARY_MODE'], os.getpid()")
+
+    def launch(mode, text=script):
+        lab.script(mode, "mode")
+        job = lab.run("--max-restarts", 0, lab.script(text), ranks=1, env=environment | {"GOODPUT_IMPORTS_DIR": ""})
+        return re.findall("library: (.*)", job.wait())
+
+    assert launch("mode-a") == ["mode-a afresh"]
+    assert launch("mode-a") == ["mode-a preloaded"]
+    assert launch("mode-b") == ["mode-b afresh"]
+    assert launch("mode-b") == ["mode-b preloaded"]
+    assert launch("mode-b", f"{script}# edited") == ["mode-b afresh"]
+    assert warmth(lab) == [False, True, True, False, True, False]
+    assert {path.stat().st_mode & 0o777 for path in lab.run_dir.glob("imports/*.json")} == {0o600}

@@ -1,6 +1,7 @@
 """A deterministic training job that the tests steer by flags, and that reports on itself in `--out`."""
 
 import argparse
+import atexit
 import ctypes
 import hashlib
 import json
@@ -185,3 +186,6 @@ note("done", digest=digest({name: value.state_dict() for name, value in state.it
 inject("end")
 if dist.is_initialized():
     dist.destroy_process_group()
+if not (args.workers or args.overlap):  # else threads are left, and the interpreter's slow shutdown is worth testing
+    atexit._run_exitfuncs()
+    os._exit(0)

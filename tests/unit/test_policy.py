@@ -51,6 +51,14 @@ def test_an_exception_at_a_warm_start_gets_a_cold_one_before_it_is_believed():
     assert decide(hopeless, Reach(None, 1), warm.history, Nodes(), None).action == "stop"
 
 
+def test_a_launch_that_began_warm_gets_its_cold_start_on_a_budget_of_none():
+    raised = fault(None, raised=True)
+    warm = decide(raised, Reach(None, 1, warm=True), History(), Nodes(), 0)
+    assert (warm.action, warm.cold) == ("restart", True)
+    assert decide(raised, Reach(None, 1), warm.history, Nodes(), 0).action == "stop"
+    assert decide(raised, Reach(3, 1, warm=True), History(), Nodes(), 0).action == "stop"
+
+
 def test_a_bad_node_is_replaced_or_done_without_or_the_job_is_requeued():
     broken = fault(5, "replace_node", kind="gpu_fault")
     assert actions(broken, nodes=Nodes(can_replace=True)) == ["replace_node"]

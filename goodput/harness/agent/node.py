@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import msgspec
 from torch.distributed import TCPStore
 
+from goodput.background import in_background
 from goodput.checkpoint import peer
 from goodput.checkpoint.integrity import verify_checkpoint, verify_snapshot
 from goodput.checkpoint.memory import WEIGHTS, Held, MemoryTier, Room
@@ -29,7 +30,8 @@ from goodput.harness.job import Job
 from goodput.harness.loop import off_loop, spawn
 from goodput.harness.network import Interface
 from goodput.harness.spawn.processes import Processes
-from goodput.harness.spawn.recipe import PER_WORKER
+from goodput.harness.spawn.recipe import PER_WORKER, Recipe
+from goodput.harness.spawn.recipe_file import RecipeFile
 from goodput.harness.spawn.warmth import Warmth
 from goodput.harness.worker.protocol import Casting, Outdated, Warned
 from goodput.monitors.signatures import Signatures
@@ -80,7 +82,7 @@ class Node:
             signatures=Signatures.load(job.settings.signatures),
             custody=self._custody,
             processes=processes,
-            warmth=self._make_warmth(processes, environment),
+            warmth=self._make_warmth(processes, environment, job.settings.imports_dir or whole.imports),
             report=self._report,
             casting=casting,
         )
@@ -252,7 +254,7 @@ class Node:
             self._outdated = report.note.variable
         self.send(report)
 
-    def _make_warmth(self, processes: Processes, inherited: dict[str, str]) -> Warmth | None:
+    def _make_warmth(self, processes: Processes, inherited: dict[str, str], imports_dir: Path) -> Warmth | None:
         job = self._job
         if job.settings.restart == "cold" or job.program is None:
             return None
@@ -272,7 +274,16 @@ class Node:
         def warn(text: str) -> None:
             self.send(m.Noted(-1, -1, Warned(text)))
 
-        return Warmth(processes, job.program, environment, job.config.nproc_per_node, varying, warn)
+        def keep(recipe: Recipe) -> None:
+            if self._group and self._group.start.seat == 0:
+                in_background(lambda: file.write(recipe))
+
+        workers = job.config.nproc_per_node
+        file = RecipeFile(imports_dir, job.program, job.config.role, workers, inherited)
+        warmth = Warmth(processes, job.program, environment, workers, varying, warn, keep)
+        if earlier := file.read():
+            warmth.adopt(earlier)
+        return warmth
 
 
 def _folders(helds: list[Held]) -> dict[int, Path]:

@@ -177,10 +177,9 @@ class Leader:
         # The last leader may have died in a recovery, and then those whom it had missed are no news.
         seated_at = books.history.attempts[-1].began if books.history.attempts else 0.0
         missed = {n for i in books.incidents if i.kind == "node_lost" and (i.time or 0) > seated_at for n in i.nodes}
-        # The copies of a lone seat's snapshots are on one of the other nodes.
-        others = read_roster(self._run_dir).nodes if len(seats) == 1 else []
-        expected = {*seats, *(n.name for n in others if n.state in ("active", "spare"))} - {predecessor} - missed
-        # Spares are on their way too, and the job would shrink or wait without them.
+        # Nodes without a seat count too: one may be needed as a spare, or hold the only copy of a snapshot.
+        alive = (node.name for node in read_roster(self._run_dir).nodes if node.state in ("active", "spare"))
+        expected = {*seats, *alive} - {predecessor} - missed
         while len(cluster.ready) < len(seats) or not expected <= members.keys():
             # A thousand agents take a while to connect, so the patience runs from the last that did.
             if not await cluster.anyone_joins(self._job.beat * self._job.beats_to_miss):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from goodput.harness.worker.journal import Changes, Line
 
@@ -57,6 +58,8 @@ class Recipe(msgspec.Struct, frozen=True):
     """Modules that an earlier server found it cannot preload, and why."""
     blocker: str | None = None
     """A variable that varies and is read natively, and so kept the imports after it out of `stages`."""
+    when_ready: list[Changes] = []
+    """What the script had set by its first step, for each local rank; empty until all have got there."""
 
 
 class Imports:
@@ -102,4 +105,17 @@ def combine(ranks: list[Imports], varying: Iterable[str] = ()) -> Recipe:
         if not stages or (stages[-1].environment, stages[-1].path) != (environment, path):
             stages.append(Stage(environment, path, []))
         stages[-1].modules.append(module)
-    return Recipe(stages, sorted(differing))
+    ready = [rank.when_ready for rank in ranks if rank.when_ready is not None]
+    return Recipe(stages, sorted(differing), when_ready=ready if len(ready) == len(ranks) else [])
+
+
+def extend(given: Recipe, learned: Recipe) -> Recipe:
+    """Workers that were forked with `given` show only what they imported beyond it."""
+    known = {module for stage in given.stages for module in stage.modules}
+    more = (replace(stage, modules=[name for name in stage.modules if name not in known]) for stage in learned.stages)
+    return Recipe(
+        [*given.stages, *(stage for stage in more if stage.modules)],
+        sorted({*given.varying, *learned.varying}),
+        blocker=given.blocker or learned.blocker,
+        when_ready=learned.when_ready or given.when_ready,
+    )

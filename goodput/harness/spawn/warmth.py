@@ -12,7 +12,7 @@ from goodput.harness.loop import spawn
 from goodput.harness.spawn import roles, wire
 from goodput.harness.spawn.helper import Helper, HelperGoneError
 from goodput.harness.spawn.processes import Processes, spawn_request
-from goodput.harness.spawn.recipe import Imports, Recipe, combine
+from goodput.harness.spawn.recipe import Imports, Recipe, combine, extend
 from goodput.harness.worker.boot import script_argv
 from goodput.harness.worker.journal import Changes, Line
 from goodput.harness.worker.protocol import Program
@@ -29,12 +29,15 @@ class Warmth:
         workers: int,
         varying: Iterable[str],
         warn: Callable[[str], None],
+        on_ready: Callable[[Recipe], None],
     ) -> None:
+        """`on_ready` is given each recipe that the server has followed as far as the script's first step."""
+        self._on_ready = on_ready
         self._processes, self._program, self._environment, self._warn = processes, program, environment, warn
         self._imports = [Imports() for _ in range(workers)]
         self._varying = set(varying)
         self._skipped: dict[str, str] = {}
-        self._given: Recipe | None = None
+        self._given = Recipe()
         self._server: Helper | None = None
         self._pid: int | None = None
         self._rebuilds = 0
@@ -47,8 +50,7 @@ class Warmth:
 
     @property
     def recipe(self) -> Recipe:
-        learned = combine(self._imports, self._varying)
-        return replace(learned if learned.stages or not self._given else self._given, skipped=self._skipped)
+        return replace(extend(self._given, combine(self._imports, self._varying)), skipped=self._skipped)
 
     def learn(self, local_rank: int, lines: list[Line]) -> None:
         if lines:
@@ -56,18 +58,21 @@ class Warmth:
             self._catch_up()
 
     def adopt(self, recipe: Recipe) -> None:
-        """Warm up from another node's recipe, as a spare must."""
+        """Warm up from the recipe of another node, as a spare must, or of an earlier launch."""
         self._given, self._skipped = recipe, self._skipped | recipe.skipped
         self._catch_up()
 
     def expected_environment(self, local_rank: int) -> Changes | None:
         expected = self._imports[local_rank].when_ready
+        if expected is None and local_rank < len(self._given.when_ready):
+            expected = self._given.when_ready[local_rank]
         return None if expected is None else {n: v for n, v in expected.items() if n not in self._varying}
 
     def forget(self, varying: str | None = None) -> None:
         """Start over from the next cold attempt. `varying` is a variable that has changed since the last."""
-        self._varying |= {varying} if varying else set()
-        self._imports, self._given = [Imports() for _ in self._imports], None
+        if varying and any(rank.when_ready is not None for rank in self._imports):  # else it differed elsewhere
+            self._varying.add(varying)
+        self._imports, self._given = [Imports() for _ in self._imports], Recipe()
         if self._catching_up:
             self._catching_up.cancel()
         self._catching_up = None
@@ -115,6 +120,8 @@ class Warmth:
                 self._behind, self._rebuilds = True, self._rebuilds + 1
                 if self._rebuilds > _MAX_REBUILDS:
                     self._warn(f"restarts are cold: the fork server cannot be made ready ({answer.outdated})")
+            elif recipe.when_ready and not self._behind:
+                self._on_ready(replace(recipe, skipped=self._skipped))
 
     def _note_skipped(self, skipped: dict[str, str]) -> None:
         # One line for each package, about its innermost module, which is the one at fault.

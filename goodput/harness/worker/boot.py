@@ -15,7 +15,7 @@ from types import TracebackType
 
 from goodput.errors import EXIT_STOPPED, GoodputError
 from goodput.harness.worker import protocol
-from goodput.harness.worker.journal import Journal
+from goodput.harness.worker.journal import Journal, changes
 from goodput.harness.worker.link import AgentLink, agent_link
 from goodput.harness.worker.optimizer_steps import OptimizerSteps
 from goodput.harness.worker.protocol import Outdated, Program, Raised
@@ -27,7 +27,7 @@ def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], b
     """`matters` is given in a warm worker: it says which variables the preloaded modules depend on."""
     link = agent_link()
     assert link is not None and link.spec.program is not None
-    _observe(link, launch_environment, matters)
+    _observe(link, dict(launch_environment), matters)
     try:
         _run_as_main(link.spec.program)
         _note_end(link)
@@ -95,12 +95,13 @@ def _observe(link: AgentLink, launch: Mapping[str, str], matters: Callable[[str]
             link.answer_questions()
 
     def on_ready() -> None:
-        now, expected = journal.ready(), link.spec.expected_environment
+        now, expected = changes(launch, os.environ), link.spec.expected_environment
         if matters and expected is not None:
             for name in filter(matters, now.keys() | expected.keys()):
                 if now.get(name, "") != expected.get(name, ""):
                     link.send(Outdated(name))
                     os._exit(1)
+        journal.ready()
 
     journal = Journal(link.folder / protocol.JOURNAL, launch, hook_torch)
     sys.meta_path.insert(0, journal)

@@ -31,7 +31,7 @@ class Journal:
 
     def __init__(self, path: Path, launch_environment: Mapping[str, str], on_import: Callable[[], None]) -> None:
         self._fd: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._launch = dict(launch_environment)
+        self._launch = launch_environment
         self._on_import = on_import
         self._raw_environment: object = None
         self._path: list[str] = []
@@ -41,9 +41,8 @@ class Journal:
         self._write(module=name)
         self._on_import()
 
-    def ready(self) -> Changes:
+    def ready(self) -> None:
         self._write(ready=True)
-        return changes(self._launch, os.environ)
 
     def _write(self, module: str | None = None, ready: bool = False) -> None:
         if self._fd is None:

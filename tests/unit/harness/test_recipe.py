@@ -1,4 +1,4 @@
-from goodput.harness.spawn.recipe import Imports, combine
+from goodput.harness.spawn.recipe import Imports, combine, extend
 from goodput.harness.worker.journal import Line
 
 
@@ -17,3 +17,8 @@ def test_a_setting_that_all_ranks_make_blocks_nothing_though_they_import_in_anot
 
 def test_a_native_setting_that_only_one_rank_makes_does():
     assert combine([rank("torch"), rank({"OMP_NUM_THREADS": "4"}, "torch")]).blocker == "OMP_NUM_THREADS"
+
+
+def test_what_a_forked_worker_imports_is_added_to_the_recipe_that_it_was_forked_with():
+    recipe = extend(combine([rank("torch", "own")]), combine([rank("own", "late")]))
+    assert [stage.modules for stage in recipe.stages] == [["torch", "own"], ["late"]]
