@@ -75,7 +75,7 @@ def scan_log(signatures: Signatures, mib: int) -> None:
         file.writelines([*[block] * mib, OOM.encode()])
         file.flush()
         timed(f"scan a log of {mib:,} MiB", lambda: JobFiles(scan).read(Path(file.name), named=True))
-    assert [sighting.rank for sighting in scan.sightings()] == [5]
+    assert [mention.rank for mention in scan.mentions()] == [5]
     print(f"peak memory so far: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
 
 

@@ -34,10 +34,7 @@ class Transfer:
         chosen = [targets[position] for position in positions]
         runs = batches(chosen) if batched else []
         self._joined = [
-            (
-                chosen[run.start].as_strided((sum(chosen[i].numel() for i in run),), (1,)),
-                [positions[i] for i in run],
-            )
+            (chosen[run.start].as_strided((sum(chosen[i].numel() for i in run),), (1,)), [positions[i] for i in run])
             for run in runs
             if len(run) > 1
         ]

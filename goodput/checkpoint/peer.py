@@ -55,11 +55,7 @@ def serve(listener: socket.socket, secret: bytes, tiers: Collection[Path]) -> No
     """Answer peers from background threads, with the slots directly under `tiers` and nothing else."""
 
     def answer(connection: socket.socket) -> None:
-        with (
-            contextlib.suppress(OSError, ValueError, msgspec.DecodeError),
-            connection,
-            _stream(connection) as stream,
-        ):
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError), connection, _stream(connection) as stream:
             _prove(stream, secret, b"server", b"client")
             connection.settimeout(600)
             while line := stream.readline(1 << 16):

@@ -111,10 +111,7 @@ def outranked(groups: Mapping[str, Ranks], world: World, exchange: str) -> set[s
         return set()
     store = dist.PrefixStore(exchange, torch_private.default_store())
     partial = {key: group[0] for key, group in groups.items() if len(group) < world.size}
-    store.set(
-        str(world.rank),
-        msgspec.json.encode([k for k, first in partial.items() if first == world.rank]).decode(),
-    )
+    store.set(str(world.rank), msgspec.json.encode([k for k, first in partial.items() if first == world.rank]).decode())
     lower = range(max(partial.values(), default=0))
     claims = store.multi_get([str(rank) for rank in lower]) if lower else []
     return {

@@ -12,7 +12,7 @@ import msgspec
 
 from goodput.ledger.events import Action
 from goodput.ledger.summary import IncidentSummary
-from goodput.monitors.log_scan import EXCEPTION, LogScan, Sighting
+from goodput.monitors.log_scan import EXCEPTION, LogScan, Mention
 from goodput.monitors.ranks import format_ranks
 from goodput.monitors.recorder import Dump, members
 from goodput.monitors.signatures import Finding, Remedy
@@ -40,21 +40,19 @@ class _Candidate(NamedTuple):
 
 
 def diagnose(
-    scan: LogScan,
-    dump_sets: Sequence[Mapping[int, Dump | None]],
-    precedence: Callable[[Finding], tuple[int, int]],
+    scan: LogScan, dump_sets: Sequence[Mapping[int, Dump | None]], precedence: Callable[[Finding], tuple[int, int]]
 ) -> list[IncidentSummary]:
     """The incidents, the best supported first; none if nothing shows a failure."""
-    sightings = sorted(_own_failures(scan.sightings()), key=lambda sighting: precedence(sighting.finding))
-    victims = _victims(sightings)
-    candidates = [_from_logs(same) for same in _by_cause(sightings) if same[0].finding.role != "symptom"]
+    mentions = sorted(_own_failures(scan.mentions()), key=lambda mention: precedence(mention.finding))
+    victims = _victims(mentions)
+    candidates = [_from_logs(same) for same in _by_cause(mentions) if same[0].finding.role != "symptom"]
     analyses = [_analyse_afterwards(dumps, scan.launchers.ranks, victims) for dumps in dump_sets] or [
         _analyse_counters(scan)
     ]
     for index, analysis in enumerate(analyses):
         if analysis.verdict != "none" and analysis not in analyses[:index]:
             candidates.append(_from_waits(analysis, scan.launchers.hosts))
-    symptoms = [same for same in _by_cause(sightings) if same[0].finding.role == "symptom"]
+    symptoms = [same for same in _by_cause(mentions) if same[0].finding.role == "symptom"]
     candidates += map(_from_logs, symptoms[:1])
     if not candidates:
         return []
@@ -71,37 +69,37 @@ def diagnose(
     return incidents
 
 
-def _own_failures(sightings: list[Sighting]) -> list[Sighting]:
+def _own_failures(mentions: list[Mention]) -> list[Mention]:
     """Leave out the deaths that followed from something else: a lost peer, or the scheduler's kill."""
-    victims = _victims(sightings)
-    ended = any(s.finding.kind == "preemption" and s.finding.role != "symptom" for s in sightings)
+    victims = _victims(mentions)
+    ended = any(m.finding.kind == "preemption" and m.finding.role != "symptom" for m in mentions)
 
-    def followed(death: Sighting) -> bool:
+    def followed(death: Mention) -> bool:
         # An uncaught C++ exception aborts, after a message that carries no rank.
         return ended or death.rank in victims or (death.finding.cause == "aborted" and None in victims)
 
-    return [s for s in sightings if not (s.death and s.finding.role != "root" and followed(s))]
+    return [m for m in mentions if not (m.death and m.finding.role != "root" and followed(m))]
 
 
-def _victims(sightings: Iterable[Sighting]) -> set[int | None]:
+def _victims(mentions: Iterable[Mention]) -> set[int | None]:
     """The ranks that lost a peer or waited for one, with None for any whose lines carry no rank."""
-    return {s.rank for s in sightings if s.finding.role == "symptom" and s.finding.cause not in _FROM_LAUNCHERS}
+    return {m.rank for m in mentions if m.finding.role == "symptom" and m.finding.cause not in _FROM_LAUNCHERS}
 
 
-def _by_cause(sightings: Iterable[Sighting]) -> Collection[list[Sighting]]:
+def _by_cause(mentions: Iterable[Mention]) -> Collection[list[Mention]]:
     groups = defaultdict(list)
-    for sighting in sightings:
-        finding = sighting.finding
+    for mention in mentions:
+        finding = mention.finding
         exception = finding.line.partition(":")[0] if finding.cause == EXCEPTION else ""
-        groups[finding.cause, finding.role, exception].append(sighting)
+        groups[finding.cause, finding.role, exception].append(mention)
     return groups.values()
 
 
-def _from_logs(same: list[Sighting]) -> _Candidate:
-    first = next((sighting for sighting in same if sighting.rank is not None), same[0])
+def _from_logs(same: list[Mention]) -> _Candidate:
+    first = next((mention for mention in same if mention.rank is not None), same[0])
     finding = first.finding
-    ranks = sorted({sighting.rank for sighting in same if sighting.rank is not None})
-    nodes = sorted({sighting.node for sighting in same if sighting.node})
+    ranks = sorted({mention.rank for mention in same if mention.rank is not None})
+    nodes = sorted({mention.node for mention in same if mention.node})
     if finding.role == "root":
         tier = _TIME_LIMIT if finding.cause == "time_limit" else _ROOT  # a hung job runs into its limit
         # A mismatch is reported by whichever side notices it.

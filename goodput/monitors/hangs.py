@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 
 from goodput.ledger.events import IncidentKind
 from goodput.monitors import waits
+from goodput.monitors.activity import Activity
 from goodput.monitors.deadlines import Deadlines
 from goodput.monitors.evidence import Sighting
-from goodput.monitors.history import History
 from goodput.monitors.ranks import format_ranks
 from goodput.monitors.signatures import Remedy
 from goodput.monitors.stacks import group_stacks, where
@@ -50,7 +50,7 @@ class Stall:
 
     def __init__(self, deadlines: Deadlines, stage: Stage, world_size: int) -> None:
         self._deadlines, self.stage, self._world_size = deadlines, stage, world_size
-        self._histories: dict[int, History] = defaultdict(History)
+        self._activity: dict[int, Activity] = defaultdict(Activity)
         self._mismatch_since: float | None = None
         self._looked_at = self._debugged_at = self._communicated_at = self._suspended_at = 0.0
 
@@ -84,7 +84,7 @@ class Stall:
         elif self._mismatch_since is None:
             self._mismatch_since = at
         elif at - self._mismatch_since >= _CONFIRM and (
-            not analysis.cycle or all(self._histories[s.rank].is_frozen(at, _CONFIRM) for s in sightings)
+            not analysis.cycle or all(self._activity[s.rank].is_frozen(at, _CONFIRM) for s in sightings)
         ):
             culprits = [s for s in sightings if s.rank in analysis.culprits]
             return _hang("collective_mismatch", culprits, "its collectives differ, in", "desync", "retry_once")
@@ -146,7 +146,7 @@ class Stall:
         if at < min(max(1.0, 2 * self._deadlines.usual_step), limit):
             return False
         # A look costs the ranks milliseconds, so those that may be working get them ever more rarely.
-        if any(self._histories[s.rank].is_busy(at, 1.0) for s in sightings):
+        if any(self._activity[s.rank].is_busy(at, 1.0) for s in sightings):
             return since >= min(self._looked_at, limit / 2, _RAREST_LOOK)
         return since >= max(_CONFIRM, min((at - began) / 30, _RAREST_LOOK))
 
@@ -161,8 +161,8 @@ class Stall:
 
     def _remember(self, at: float, sightings: Sequence[Sighting]) -> None:
         for sighting in sightings:
-            self._histories[sighting.rank].add(at, sighting)
-        self._communicated_at = max((history.communicated_at for history in self._histories.values()), default=0.0)
+            self._activity[sighting.rank].add(at, sighting)
+        self._communicated_at = max((activity.communicated_at for activity in self._activity.values()), default=0.0)
         if self.stage == "unknown" and self._communicated_at > self._busy_limit:
             self.stage = "stepless"
 
@@ -178,21 +178,21 @@ class Stall:
     def _stopped(self, at: float, sightings: Sequence[Sighting]) -> list[Sighting]:
         if self._all_stopped(sightings):
             self._suspended_at = at  # they will not all be continued in the same instant
-        since = {s.rank: max(self._histories[s.rank].stopped_since, self._suspended_at) for s in sightings}
+        since = {s.rank: max(self._activity[s.rank].stopped_since, self._suspended_at) for s in sightings}
         return [s for s in sightings if s.state == "stopped" and at - since[s.rank] >= _CONFIRM]
 
     def _failed(self, at: float, sightings: Sequence[Sighting]) -> list[Sighting]:
         """Scripts log and retry most errors, but none that is idle after losing its GPU or its memory comes back."""
         fatal = (s for s in sightings if (p := s.printed) and (p.kind == "gpu_fault" or p.cause.endswith("_oom")))
-        return [s for s in fatal if at >= 2 and not self._histories[s.rank].is_busy(at, 1.0)]
+        return [s for s in fatal if at >= 2 and not self._activity[s.rank].is_busy(at, 1.0)]
 
     def _is_working(self, at: float, sighting: Sighting, window: float, waits_for_peer: bool) -> bool:
         if sighting.waits_for_role:  # restarting it would bring nothing sooner
             return True
         # NCCL and CUDA spin while they wait, so CPU time counts only if the stack moves too.
-        history = self._histories[sighting.rank]
-        spinning = (waits_for_peer or sighting.device_busy) and history.is_frozen(at, window / 3)
-        return (history.is_busy(at, window) and not spinning) or at - window < history.communicated_at > 0
+        activity = self._activity[sighting.rank]
+        spinning = (waits_for_peer or sighting.device_busy) and activity.is_frozen(at, window / 3)
+        return (activity.is_busy(at, window) and not spinning) or at - window < activity.communicated_at > 0
 
 
 def _hang(

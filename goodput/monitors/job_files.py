@@ -22,32 +22,10 @@ _PICKLED_DUMP = re.compile(rb"\x80[\x02-\x05].{0,40}(?:version|entries|pg_config
 _JSON_DUMP = re.compile(rb'\s*\{.*"(?:comm_lib_version|nccl_comm_state|pg_config|collective_seq_id)"', re.DOTALL)
 _NUMBERED = re.compile(r"(.*?)(\d{1,7})((?:\.[A-Za-z]+)*)")
 # Other pickles, zip (as in a checkpoint), xz, zstd and bzip2.
-_OTHER_FORMATS = (
-    b"\x80\x02",
-    b"\x80\x03",
-    b"\x80\x04",
-    b"\x80\x05",
-    b"PK\x03",
-    b"\xfd7zXZ",
-    b"(\xb5/\xfd",
-    b"BZh9",
-)
+_OTHER_FORMATS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK\x03", b"\xfd7zXZ", b"(\xb5/\xfd", b"BZh9")
 _LOG_SUFFIXES = {".log", ".out", ".err", ".txt"}
 # These quote error messages without having met them.
-_SOURCE_SUFFIXES = {
-    ".py",
-    ".ipynb",
-    ".sh",
-    ".sbatch",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".md",
-    ".rst",
-    ".c",
-    ".cpp",
-    ".h",
-}
+_SOURCE_SUFFIXES = {".py", ".ipynb", ".sh", ".sbatch", ".yaml", ".yml", ".toml", ".md", ".rst", ".c", ".cpp", ".h"}
 
 _Stream: TypeAlias = "io.BufferedReader[_Counted] | gzip.GzipFile"
 _Series = tuple[Path, str, str]

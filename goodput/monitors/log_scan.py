@@ -36,7 +36,7 @@ _NODE = re.compile(
 )
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class Mention(msgspec.Struct, frozen=True):
     """A finding, and who it is about."""
 
     finding: Finding
@@ -62,7 +62,7 @@ class LogScan:
         self.watchdogs = Watchdogs()
         self.has_kernel_log = False
         self._signatures = signatures
-        self._seen: dict[tuple[Writer, str, str, str | None], Sighting] = {}
+        self._seen: dict[tuple[Writer, str, str, str | None], Mention] = {}
         self._open: dict[Writer, _Open] = {}
         self._explained: set[Writer] = set()  # writers whose last exception had a signature
         self._excused: set[Writer] = set()  # writers whose next traceback is no failure of its own
@@ -78,15 +78,15 @@ class LogScan:
             self._open = {w: state for w, state in self._open.items() if number - state.seen_at < _TRACEBACK_GAP}
         self._open.clear()
 
-    def sightings(self) -> list[Sighting]:
+    def mentions(self) -> list[Mention]:
         """In the order of reading, with the ranks and nodes that any of the logs gave."""
         resolved = []
-        for (writer, *_), sighting in self._seen.items():
+        for (writer, *_), mention in self._seen.items():
             rank = self.launchers.rank(writer)
-            if rank is None and (pid := _PID.search(sighting.finding.line)):
+            if rank is None and (pid := _PID.search(mention.finding.line)):
                 rank = self.launchers.pids.get(int(pid[1]))
-            node = sighting.node or self.launchers.host(writer, rank)
-            resolved.append(msgspec.structs.replace(sighting, rank=rank, node=node))
+            node = mention.node or self.launchers.host(writer, rank)
+            resolved.append(msgspec.structs.replace(mention, rank=rank, node=node))
         return resolved
 
     def _lines(self, block: str, number: int) -> Iterator[tuple[int, str, Finding | None]]:
@@ -151,13 +151,13 @@ class LogScan:
         else:
             finding = Finding(EXCEPTION, "root", "retry_once", "crash", excerpt(text))
         # The last one counts, since the job outlived those before it.
-        self._seen[writer, finding.cause, finding.role, None] = Sighting(finding, place)
+        self._seen[writer, finding.cause, finding.role, None] = Mention(finding, place)
 
     def _note(self, writer: Writer, finding: Finding, place: str, text: str, death: bool = False) -> None:
         match = _NODE.search(text, 0, 300)
         node = match[match.lastindex or 0] if match else None
         key = writer, finding.cause, finding.role, node
-        self._seen.setdefault(key, Sighting(finding, place, node=node, death=death))
+        self._seen.setdefault(key, Mention(finding, place, node=node, death=death))
 
 
 def _camel(name: str) -> bool:

@@ -26,15 +26,7 @@ def load_plain(data: bytes) -> Any:
         raise ValueError("the pickle is cut off")
     try:
         return _Unpickler(io.BytesIO(data)).load()
-    except (
-        pickle.UnpicklingError,
-        struct.error,
-        EOFError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-    ):
+    except (pickle.UnpicklingError, struct.error, EOFError, LookupError, TypeError, AttributeError, OverflowError):
         raise ValueError("the pickle is cut off or damaged") from None
 
 

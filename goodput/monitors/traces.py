@@ -99,11 +99,6 @@ def analyse_traces(
     )
 
 
-def trace_shares(paths: Sequence[Path]) -> dict[str, float]:
-    """The `shares` of a `Profiled` event."""
-    return analyse_traces(paths).shares
-
-
 def break_down(trace: Trace, file: str) -> tuple[Breakdown, list[Kernel]]:
     # The bounds also turn away NaN.
     events = [e for e in trace.trace_events or () if e.ph == "X" and 0 <= e.dur < 1e18 and abs(e.ts) < 1e19]

@@ -46,11 +46,7 @@ class Position:
     def waits_first_in(self, entry: Entry) -> bool:
         """Whether this is the rank's oldest open operation; later ones may only be queued behind it."""
         oldest = self._oldest
-        return oldest is not None and (oldest.group, oldest.seq, oldest.p2p) == (
-            entry.group,
-            entry.seq,
-            entry.p2p,
-        )
+        return oldest is not None and (oldest.group, oldest.seq, oldest.p2p) == (entry.group, entry.seq, entry.p2p)
 
     def find(self, wanted: Entry) -> Entry | None:
         """This rank's collective with the same group and number."""

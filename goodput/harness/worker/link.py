@@ -44,10 +44,7 @@ class AgentLink:
 
     def send(self, note: Note) -> None:
         data = msgspec.json.encode(note) + b"\n"
-        with (
-            self._lock,
-            contextlib.suppress(BrokenPipeError),
-        ):  # the agent is gone, and the keeper is on its way
+        with self._lock, contextlib.suppress(BrokenPipeError):  # the agent is gone, and the keeper is on its way
             while data:
                 data = data[os.write(self._notes, data) :]
 

@@ -39,7 +39,7 @@ class Interruption:
         return self.event.action in ("replace_node", "resize")
 
 
-class Sighting(NamedTuple):
+class Service(NamedTuple):
     """A node went out of service, or was seen in it."""
 
     time: float
@@ -60,9 +60,9 @@ class RunRecord:
     covered_seconds: float = 0.0
     """With at least one spare."""
     names_spares: bool = False
-    """Early ledgers do not."""
+    """A run without the launcher does not."""
     interruptions: list[Interruption] = field(default_factory=list)
-    sightings: list[Sighting] = field(default_factory=list)
+    service: list[Service] = field(default_factory=list)
     launches: list[float] = field(default_factory=list)
     queues: list[float] = field(default_factory=list)
     checkpoint_writes: list[float] = field(default_factory=list)
@@ -158,7 +158,7 @@ class _Folder:
         record = self._record
         for node, since in self._seats.items():
             record.exposure[node] += now - since
-        record.sightings += [Sighting(now, node, True) for node in nodes if node not in self._seats]
+        record.service += [Service(now, node, True) for node in nodes if node not in self._seats]
         record.size = max(record.size, len(nodes))
         self._seats = dict.fromkeys(nodes, now)
         self._spares.difference_update(nodes)
@@ -172,8 +172,8 @@ class _Folder:
         self._spares.add(event.node)
         if before == "active" and self._open and event.node in self._open.seated:
             # It only gave up its seat, and so was never out of service.
-            record.sightings = [s for s in record.sightings if s != (self._open.time, event.node, False)]
-        record.sightings.append(Sighting(now, event.node, True))
+            record.service = [s for s in record.service if s != (self._open.time, event.node, False)]
+        record.service.append(Service(now, event.node, True))
 
     def _interrupted(self, event: events.Incident, time: float) -> None:
         seated = [node for node in event.nodes if node in self._seats]
@@ -183,7 +183,7 @@ class _Folder:
             self._launched_at = None  # this launch's time to a first step would include a recovery
         if self._open.needs_node and is_hardware(event):
             for node in seated:
-                self._record.sightings.append(Sighting(self._open.time, node, False))
+                self._record.service.append(Service(self._open.time, node, False))
                 if len(self._seats) > 1:  # the last seat stands for the job, which goes on recovering
                     self._record.exposure[node] += max(time - self._seats.pop(node), 0.0)
 

@@ -150,7 +150,7 @@ def repair_times(records: Iterable[RunRecord]) -> tuple[list[float], list[str]]:
     """From each fault that took a node out until any run had the node again; and the nodes that none has had."""
     out: dict[str, float] = {}
     times = []
-    for time, node, serving in sorted(each for record in records for each in record.sightings):
+    for time, node, serving in sorted(each for record in records for each in record.service):
         if not serving:
             out.setdefault(node, time)
         elif node in out:

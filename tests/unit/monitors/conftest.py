@@ -33,20 +33,8 @@ def torchrun(tmp_path):
     """Run failing_job.py on three ranks in `tmp_path`, and give the file that holds its output."""
 
     def run(fault, *flags):
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=3",
-            "--local-addr=127.0.0.1",
-        ]
-        command += [
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            *flags,
-            HERE / "failing_job.py",
-            fault,
-        ]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--local-addr=127.0.0.1"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *flags, HERE / "failing_job.py", fault]
         log = tmp_path / "job.out"
         with log.open("wb") as output:
             job = subprocess.run(command, env=LOOPBACK, cwd=tmp_path, stdout=output, stderr=output, check=False)

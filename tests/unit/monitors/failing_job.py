@@ -27,10 +27,7 @@ def fail(fault):
         try:
             torch.empty(1 << 60, dtype=torch.uint8)
         except RuntimeError:
-            print(
-                "".join(f"[rank1]: {line}" for line in traceback.format_exc().splitlines(True)),
-                file=sys.stderr,
-            )
+            print("".join(f"[rank1]: {line}" for line in traceback.format_exc().splitlines(True)), file=sys.stderr)
     dump()
     threading.Event().wait()
 

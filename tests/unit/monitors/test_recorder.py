@@ -92,10 +92,7 @@ def test_the_transfers_of_a_batch_finish_with_it():
     entries = [send | {"p2p_seq_id": 1}, batch | {"p2p_seq_id": 1, "retired": True}]
     entries += [send | {"p2p_seq_id": 2}, batch | {"p2p_seq_id": 2}]
     dump = parse_dump(json.dumps(raw(*entries)).encode())
-    assert [(entry.peer, entry.done) for entry in dump.entries if entry.op == "send"] == [
-        (1, True),
-        (1, False),
-    ]
+    assert [(entry.peer, entry.done) for entry in dump.entries if entry.op == "send"] == [(1, True), (1, False)]
 
 
 def test_a_gloo_dump_from_before_the_first_collective():

@@ -27,10 +27,7 @@ def load(tmp_path, content):
         (OOM, "cuda_oom root retry_once"),
         (f"3: (Worker pid=9) [rank3]: {OOM.upper()}", "cuda_oom root retry_once"),
         ("CUDA out of memory. Tried to allocate more than 1EB memory.", "corrupt_size symptom retry"),
-        (
-            "ncclUnhandledCudaError: failed.\nLast error:\nCuda failure 2 'out of memory'",
-            "cuda_oom root retry_once",
-        ),
+        ("ncclUnhandledCudaError: failed.\nLast error:\nCuda failure 2 'out of memory'", "cuda_oom root retry_once"),
         (WATCHDOG + "CUDA error: uncorrectable ECC error encountered", "gpu_ecc root replace_node"),
         (WATCHDOG + "Watchdog caught collective operation timeout", "collective_timeout symptom retry"),
         (WATCHDOG + "something new", "nccl_aborted symptom retry"),
@@ -96,10 +93,7 @@ def test_a_long_line_is_cut_around_the_message():
 
 def test_signals():
     assert (signal_finding(signal.SIGKILL).cause, signal_finding(9).role) == ("killed", "ambiguous")
-    assert (signal_finding(signal.SIGSEGV).cause, signal_finding(11).line) == (
-        "segfault",
-        "killed by SIGSEGV",
-    )
+    assert (signal_finding(signal.SIGSEGV).cause, signal_finding(11).line) == ("segfault", "killed by SIGSEGV")
     assert signal_finding(40).line == "killed by signal 40"
 
 

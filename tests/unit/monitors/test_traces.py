@@ -12,7 +12,7 @@ from goodput.cli.main import main
 from goodput.errors import UsageError
 from goodput.monitors.trace_files import Trace, TraceEvent, read_trace
 from goodput.monitors.trace_kernels import kernel_class
-from goodput.monitors.traces import analyse_traces, break_down, trace_shares
+from goodput.monitors.traces import analyse_traces, break_down
 
 KINETO = Path(__file__).parents[4] / "shared" / "data" / "kineto"
 NAMES = {
@@ -127,7 +127,7 @@ def test_a_real_cpu_job_shows_who_works_and_who_waits(tmp_path, monkeypatch):
     waiting, working = (max(trace.seconds, key=trace.seconds.get) for trace in analysis.traces)
     assert (waiting, working, analysis.slowest.rank) == ("exposed_communication", "matmul", 1)
     assert (analysis.kernels[0].name, analysis.kernels[0].calls) == ("aten::matmul", 93)
-    assert sum(trace_shares([tmp_path]).values()) == pytest.approx(1)
+    assert sum(analyse_traces([tmp_path]).shares.values()) == pytest.approx(1)
 
 
 def test_a_folder_of_ranks_with_other_files_in_it(tmp_path, capsys):
@@ -154,7 +154,7 @@ def test_a_folder_of_ranks_with_other_files_in_it(tmp_path, capsys):
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "trace").write_bytes(saved(trace_text().encode()))
-    assert list(trace_shares([tmp_path / "trace"]).values()) == pytest.approx([0.4, 0, 0.6, 0, 0])
+    assert list(analyse_traces([tmp_path / "trace"]).shares.values()) == pytest.approx([0.4, 0, 0.6, 0, 0])
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ class _Sample(NamedTuple):
     running: bool
 
 
-class History:
+class Activity:
     def __init__(self) -> None:
         self._samples: list[_Sample] = []
         self._stack: list[Frame] = []
