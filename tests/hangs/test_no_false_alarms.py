@@ -60,6 +60,16 @@ def test_steps_that_vanish_into_a_compiled_optimizer(lab):
     assert_undisturbed(lab, lab.run("--hang-timeout", 2, script, ranks=1))
 
 
+def test_asking_for_a_stack_does_not_kill_a_worker_that_has_no_handler_as_at_its_exit(lab):
+    script = lab.script(
+        "import faulthandler, os\n"
+        "from goodput.harness.worker.witness import STACK_SIGNAL\n"
+        "assert faulthandler.unregister(STACK_SIGNAL)\n"
+        "os.kill(os.getpid(), STACK_SIGNAL)\n"
+    )
+    assert_undisturbed(lab, lab.run(script, ranks=1))
+
+
 def test_a_program_without_steps_may_sleep(lab):
     assert_undisturbed(lab, lab.run("--hang-timeout", 1, "--startup-timeout", 1, "--no-python", "sleep", 4))
 

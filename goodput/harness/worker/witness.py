@@ -16,7 +16,8 @@ from goodput.harness.worker.page import Page
 from goodput.harness.worker.protocol import Question, Testimony
 from goodput.publish import publish
 
-STACK_SIGNAL = signal.SIGRTMIN + 7  # real-time signals are the ones that scripts and schedulers leave alone
+# Scripts and schedulers leave it alone, and it is harmless where no handler is: before the script, and at its exit.
+STACK_SIGNAL = signal.SIGURG
 _PR_SET_PTRACER = 0x59616D61
 
 
