@@ -122,7 +122,13 @@ def test_a_starved_trainer_is_left_alone_and_its_report_says_why(lab):
     job = start(
         lab, job_file(lab, rollout="heartbeat_timeout: 1m", rollout_args="--rollout-seconds, 3"), "--hang-timeout=1"
     )
+
+    def starved_for_longer_than_it_took_to_start():
+        seconds = RunDir(lab.run_dir).read_books().seconds()
+        return seconds["data"] > seconds["startup"]
+
     job.until(lambda: lab.reached(2), "three steps")
+    job.until(starved_for_longer_than_it_took_to_start, "starvation to be the largest loss")
     job.signal(signal.SIGTERM)
     job.wait(75)
     report = lab.report()
