@@ -28,7 +28,7 @@ class Happening(NamedTuple):
     node: int = -1
 
 
-def histories(inputs: Inputs, trace: Trace | None) -> list[list[Happening]]:
+def histories(inputs: Inputs, trace: Trace | None) -> Iterator[list[Happening]]:
     """One for each trial, oldest first. Trials of a trace differ in which of the cluster's nodes the job is given."""
     per_node = inputs.duration / DAY / 1000
     expected = len(trace.outages) if trace else inputs.cluster_nodes * inputs.failure_rate * per_node
@@ -40,7 +40,7 @@ def histories(inputs: Inputs, trace: Trace | None) -> list[list[Happening]]:
         )
     trials = min(math.ceil(_FAULTS_WANTED / (expected + inputs.cluster_nodes / _NODES_PER_FAULT)), _MOST_TRIALS)
     random = Random(inputs.seed)
-    return [_history(inputs, trace, random) for _ in range(trials)]
+    return (_history(inputs, trace, random) for _ in range(trials))
 
 
 def _history(inputs: Inputs, trace: Trace | None, random: Random) -> list[Happening]:

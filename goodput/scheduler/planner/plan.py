@@ -51,7 +51,7 @@ class Plan(msgspec.Struct, kw_only=True):
 
 
 def make_plan(inputs: Inputs, listed: dict[str, Input], trace: Trace | None) -> Plan:
-    trials = histories(inputs, trace)
+    trials = list(histories(inputs, trace))
 
     def run(strategy: Strategy) -> list[Outcome]:
         return [simulate(inputs, strategy, history) for history in trials]

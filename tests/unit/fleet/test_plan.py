@@ -154,7 +154,7 @@ def test_the_products_policy_decides(monkeypatch):
 )
 def test_every_second_is_booked_once(values, strategy):
     given = settled(duration="5d", **values)
-    seconds = simulate(given, strategy, histories(given, None)[0]).seconds
+    seconds = simulate(given, strategy, next(histories(given, None))).seconds
     assert sum(seconds.values()) == approx(5 * DAY)
     assert min(seconds.values()) > -1e-6
 
