@@ -1,16 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Tests at a time. Each runs a job of about two ranks.
+JOBS ?= $(shell echo $$(( $$(nproc) / 2 )))
 # Each of the many processes that tests and benchmarks start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test gpu-test lint bench soak
+# The tests of all that leans on torch's own behaviour.
+CORE := tests/unit/test_torch_private.py tests/unit/test_settings.py tests/unit/checkpoint tests/unit/health/test_flops.py \
+	tests/unit/monitors/test_recorder.py tests/checkpoint/test_sharded.py tests/checkpoint/test_other_tools.py \
+	tests/launcher/test_like_torchrun.py tests/launcher/test_recovery.py tests/launcher/test_warm_equals_cold.py \
+	tests/hangs/test_hangs_are_caught.py tests/cluster/test_loopback.py
+TORCH ?= 2.11
+
+.PHONY: demo test core-test gpu-test lint bench soak
 
 demo: $(INSTALLED)
 	$(BIN)/goodput demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(JOBS) --dist worksteal
+
+core-test:
+	$(PYTHON) -m venv .venv-$(TORCH)
+	.venv-$(TORCH)/bin/pip install --quiet "torch==$(TORCH).*" --editable ".[dev]"
+	.venv-$(TORCH)/bin/pytest -n $(JOBS) --dist worksteal $(CORE)
 
 gpu-test: $(INSTALLED)
 	$(BIN)/pytest -m gpu
