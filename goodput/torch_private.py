@@ -197,3 +197,9 @@ def collective_timeout() -> float | None:
 def is_profiling() -> bool:
     """A second `torch.profiler` would end the first."""
     return torch.autograd._profiler_enabled()
+
+
+def input_dtypes(profile: torch.autograd.profiler.profile) -> dict[int, list[str]]:
+    """By the `id` of each operator's event, which in torch 2.11 does not carry them."""
+    events = profile.kineto_results.events() if profile.kineto_results else ()
+    return {event.correlation_id(): dtypes for event in events if (dtypes := event.dtypes())}

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, Self, cast
 from torch.autograd import profiler
 from torch.autograd.profiler_util import FunctionEvent
 
+from goodput import torch_private
+
 _BACKWARD = "autograd::engine::evaluate_function"
 _OPTIMIZER = "Optimizer.step#"
 _COMPILING = "(dynamo_timed)"  # the compiler runs operators too, on tensors without data
@@ -48,15 +50,16 @@ class FlopCounter:
         # A compiled backward pass recomputes without a trace, but no product's gradients cost over twice itself.
         self.flops = float(forward + min(backward, 2 * forward)) or None
         by_dtype: Counter[str] = Counter()
+        dtypes = torch_private.input_dtypes(self._profile)
         for product in products:
-            by_dtype[product.dtype] += product.flops
+            by_dtype[_torch_name(dtypes.get(product.event, [""])[0])] += product.flops
         self.dtype = max(by_dtype, key=by_dtype.__getitem__, default="") or None
 
 
 class _Product(NamedTuple):
     flops: int
     backward: bool
-    dtype: str
+    event: int
 
 
 def _products(events: Iterable[FunctionEvent], *, backward: bool, recorded: bool) -> Iterator[_Product]:
@@ -75,7 +78,7 @@ def _products(events: Iterable[FunctionEvent], *, backward: bool, recorded: bool
                 # A DTensor's operator has global shapes, and ends by calling itself on the local shards.
                 local = [event, *(inner for inner in _under(event) if inner.name == name)][-1]
                 flops = formula(cast(_Shapes, local.input_shapes), local.concrete_inputs)
-                yield _Product(flops, backward, _dtype(local))
+                yield _Product(flops, backward, local.id)
         elif not name.endswith(_COMPILING):
             yield from _products(event.cpu_children, backward=backward, recorded=recording)
 
@@ -86,9 +89,8 @@ def _under(event: FunctionEvent) -> Iterator[FunctionEvent]:
         yield from _under(child)
 
 
-def _dtype(event: FunctionEvent) -> str:
-    name = next(iter(getattr(event, "input_dtypes", None) or ()), "")
-    return _DTYPES.get(name, name.removeprefix("c10::").lower())
+def _torch_name(dtype: str) -> str:
+    return _DTYPES.get(dtype, dtype.removeprefix("c10::").lower())
 
 
 _Shapes = Sequence[Sequence[int]]
