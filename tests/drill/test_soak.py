@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 import time
 from collections import Counter
 
@@ -44,6 +45,7 @@ class Soak:
         self.lab, self.cluster, self.rng = lab, cluster, random.Random(SEED)
         self.counts, self.seen, self.durable = Counter(), 0, 0
         self.frozen = self.gone = None
+        self.mistakes = []
 
     def until(self, condition, what):
         assert self.cluster.until(condition, PATIENCE, poll=0.05), f"{what}; the output is in {self.lab.folder}"
@@ -157,8 +159,15 @@ class Soak:
         self.until(lambda: found()[0], "the fault has no incident")
         said, count = found()
         self.seen += count
-        # A crash that ends the same attempt as another fault leaves one incident, for whichever was seen first.
-        assert said in ([[expected], [also], [expected, also], [also, expected]] if also else [[expected]])
+        right = [[expected]]
+        if also:
+            # A crash that ends the same attempt as another fault leaves one incident, for whichever was seen first.
+            right += [[also], [expected, also], [also, expected]]
+            if expected[0] == "crash":  # or for both, if they died together
+                right += [[(*expected, also[1])], [(*also, expected[1])]]
+        if said not in right:  # kept for the end, so that one long run shows every mistake
+            self.mistakes.append(f"fault {self.counts.total()} was {expected} and {also}, and the ledger says {said}")
+            print(self.mistakes[-1], file=sys.stderr)
 
     def check_checkpoints(self):
         def newest_is_intact():
@@ -207,6 +216,7 @@ def test_soak(lab, unbroken):
         early, late = ([each[name] for each in part] for part in (footprints[:half], footprints[half:]))
         growth[name] = [max(each[i] for each in late) - max(each[i] for each in early) for i in (0, 1)]
     print(f"\n{soak.counts.total()} faults: {dict(soak.counts)}; growth in MiB and descriptors: {growth}")
+    assert soak.mistakes == []
     assert all(megabytes <= 16 and descriptors <= 16 for megabytes, descriptors in growth.values())
 
     steps = lab.checkpoints()[-1] + 3
