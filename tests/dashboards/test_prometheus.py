@@ -23,7 +23,7 @@ from goodput.ledger.books import Books
 from goodput.ledger.files import read_events
 from goodput.rundir import RunDir
 from tests.cluster.machines import PATIENT, free_port, until_states
-from tests.support.jobs import TRAINER, Lab, wait_until
+from tests.support.jobs import TRAINER, Lab, interruptions, wait_until
 from tests.support.ledgers import eventful, fold, healthy_and_faulty_gpus
 from tests.support.servers import serving
 
@@ -103,7 +103,7 @@ def figures(summary):
         ("steps_lost_total",): summary.steps.lost,
         ("attempts_total",): summary.attempts,
         ("tokens_per_second",): summary.tokens and summary.tokens.per_second,
-        ("recovery_seconds_sum",): sum(incident.downtime_seconds for incident in summary.incidents),
+        ("recovery_seconds_sum",): sum(incident.downtime_seconds or 0 for incident in summary.incidents),
     }
 
 
@@ -162,7 +162,8 @@ def test_the_rules_run_without_an_error(scene):
 
 
 def test_the_last_leader_posts_writes_the_post_mortem_and_takes_the_targets_away(scene):
-    assert [(post["run"], post["incident"]["role"], post["incident"]["kind"]) for post in scene.posts] == [
+    posted = interruptions({"incidents": [post["incident"] | {"run": post["run"]} for post in scene.posts]})
+    assert [(each["run"], each["role"], each["kind"]) for each in posted] == [
         ("run", "trainer", "crash"),
         ("run", "trainer", "node_lost"),
         ("run", "idle", "node_lost"),

@@ -4,14 +4,13 @@ import sys
 
 import pytest
 
-from tests.support.jobs import GOODPUT, SCRIPTS, TRAINER
+from tests.support.jobs import GOODPUT, SCRIPTS, TRAINER, interruptions
 
 STALLS = SCRIPTS / "stalls.py"
 
 
 def named(lab):
-    incidents = (i for i in lab.report()["incidents"] if i["kind"] != "straggler")
-    return [(i["kind"], i["cause"], i["ranks"], i["step"]) for i in incidents]
+    return [(i["kind"], i["cause"], i["ranks"], i["step"]) for i in interruptions(lab.report())]
 
 
 def evidence(lab, index=0):

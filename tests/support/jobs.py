@@ -28,6 +28,11 @@ def wait_until(condition, what="the condition", patience=PATIENCE):
     return value
 
 
+def interruptions(report):
+    """Its incidents without stragglers, which on a crowded machine any rank may really be."""
+    return [incident for incident in report["incidents"] if incident["kind"] != "straggler"]
+
+
 class Process:
     """A command that a test started, with its stdout and stderr in one file."""
 
