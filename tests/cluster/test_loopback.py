@@ -5,6 +5,8 @@ import signal
 import time
 
 from goodput.drill.faults import signal_tree
+from goodput.rundir import RunDir
+from goodput.status import read_roster
 from tests.cluster.machines import PATIENT, free_port, states, until_states, until_training
 from tests.support.jobs import interruptions, wait_until
 
@@ -160,3 +162,29 @@ def test_without_a_spare_the_job_waits_a_bounded_time_and_stops_with_the_lost_no
     (saved,) = lab.checkpoints()
     assert saved > 0
     assert lab.report()["seconds"]["waiting"] > 14
+
+
+def test_a_spare_does_not_keep_imports_that_an_earlier_launch_made_under_another_setting(lab):
+    lab.script("import os; MODE = os.environ['LIBRARY_MODE']", "site-packages/library.py")
+    script = lab.script(
+        "import os, time\n"
+        "os.environ['LIBRARY_MODE'] = open('mode').read()\n"
+        "import library, goodput\n"
+        "for step in goodput.attach({}).steps(10**9):\n"
+        "    print('library:', library.MODE); time.sleep(0.1)\n"
+    )
+    imports = lab.folder / "imports"
+    environment = {"PYTHONPATH": str(lab.folder / "site-packages"), "GOODPUT_IMPORTS_DIR": str(imports)}
+
+    lab.script("old", "mode")
+    first = lab.run(script, ranks=1, env=environment)
+    first.until(lambda: list(imports.glob("*.json")), "its imports to be noted")
+    first.signal(signal.SIGTERM)
+    first.wait(75)
+    flags = f"--nnodes=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()} --rdzv-conf={PATIENT}"
+    lab.script("new", "mode")
+    agents = {name: lab.run(*flags.split(), f"--node-name={name}", script, ranks=1, env=environment) for name in "bc"}
+    (spare,) = wait_until(lambda: read_roster(RunDir(lab.run_dir)).warm, "a warm spare")
+    lab.goodput("drain", lab.run_dir, *agents.keys() - {spare}).wait()
+    agents[spare].until_said("library:")
+    assert "library: old" not in agents[spare].output

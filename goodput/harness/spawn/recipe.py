@@ -117,5 +117,5 @@ def extend(given: Recipe, learned: Recipe) -> Recipe:
         [*given.stages, *(stage for stage in more if stage.modules)],
         sorted({*given.varying, *learned.varying}),
         blocker=given.blocker or learned.blocker,
-        when_ready=learned.when_ready or given.when_ready,
+        when_ready=given.when_ready or learned.when_ready,
     )

@@ -59,13 +59,14 @@ class Warmth:
 
     def adopt(self, recipe: Recipe) -> None:
         """Warm up from the recipe of another node, as a spare must, or of an earlier launch."""
+        if self._given.stages and self._given.when_ready != recipe.when_ready:
+            self.forget()  # what the server has was imported under other settings
         self._given, self._skipped = recipe, self._skipped | recipe.skipped
         self._catch_up()
 
     def expected_environment(self, local_rank: int) -> Changes | None:
-        expected = self._imports[local_rank].when_ready
-        if expected is None and local_rank < len(self._given.when_ready):
-            expected = self._given.when_ready[local_rank]
+        given = self._given.when_ready  # first, since it is what the server's imports were made for
+        expected = given[local_rank] if local_rank < len(given) else self._imports[local_rank].when_ready
         return None if expected is None else {n: v for n, v in expected.items() if n not in self._varying}
 
     def forget(self, varying: str | None = None) -> None:
