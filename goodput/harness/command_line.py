@@ -10,7 +10,7 @@ from torch.distributed import run as torchrun
 from goodput import settings as our
 from goodput.errors import UsageError
 from goodput.harness import cast
-from goodput.harness.flags import flags_from_file, split
+from goodput.harness.flags import flags_from_file, split, torchruns_parser
 from goodput.harness.job import Job, as_usage_error, interpret
 from goodput.roles import read_roles
 
@@ -18,7 +18,7 @@ from goodput.roles import read_roles
 def parse(argv: list[str]) -> Job:
     torchrun.logger.setLevel(logging.ERROR)  # its banner about OMP_NUM_THREADS would bury a one-line error
     with as_usage_error("a PET_* variable is wrong (switches take 0 or 1): "):
-        parser = torchrun.get_args_parser()
+        parser = torchruns_parser()
     parser.error = _fail  # type: ignore[method-assign]
     theirs = {flag: action for action in parser._actions for flag in action.option_strings}
     flags, given, rest = split(argv, theirs)

@@ -62,11 +62,20 @@ def flags_from_file(in_file: Mapping[str, our.Given], by_name: Mapping[str, argp
             raise UsageError(f"{given.place} is {given.text!r}: expected true or false")
 
 
-def takes_a_value() -> dict[str, bool]:
-    """For each long flag of `goodput run`, by its name without the dashes. It imports torch, which takes seconds."""
+def torchruns_parser() -> argparse.ArgumentParser:
+    """It imports torch, which takes seconds."""
+    from torch.distributed.argparse_util import env
     from torch.distributed.run import get_args_parser
 
-    theirs = {flag[2:]: action.nargs != 0 for action in get_args_parser()._actions for flag in action.option_strings}
+    parser = get_args_parser()
+    if all(action.dest != "shutdown_timeout" for action in parser._actions):  # as in torch 2.11
+        parser.add_argument("--shutdown-timeout", "--shutdown_timeout", action=env, type=int)
+    return parser
+
+
+def takes_a_value() -> dict[str, bool]:
+    """For each long flag of `goodput run`, by its name without the dashes."""
+    theirs = {flag[2:]: action.nargs != 0 for action in torchruns_parser()._actions for flag in action.option_strings}
     return theirs | {our.flag_of(name)[2:]: True for name in (*our.FIELDS, "config")}
 
 

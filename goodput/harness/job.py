@@ -120,7 +120,7 @@ class Job:
 
     @property
     def shutdown_timeout(self) -> float:
-        return float(getattr(self.config, "shutdown_timeout", None) or 30)
+        return float(self.args.shutdown_timeout or getattr(self.config, "shutdown_timeout", None) or 30)
 
     def logs_specs(self, default_folder: Path) -> LogsSpecs:
         args = copy.copy(self.args)

@@ -5,6 +5,7 @@ import pytest
 
 from goodput.errors import UsageError
 from goodput.harness import command_line
+from goodput.harness.flags import torchruns_parser
 from goodput.settings import FIELDS, flag_of
 from goodput.units import parse_duration, parse_size
 
@@ -43,14 +44,13 @@ def test_every_flag_of_torchrun_is_taken_in_every_spelling(parse):
         "signals_to_handle": "SIGTERM",
         "numa_binding": "node",
     }
-    flags = [
-        (flag, action) for action in command_line.torchrun.get_args_parser()._actions for flag in action.option_strings
-    ]
+    flags = [(flag, action) for action in torchruns_parser()._actions for flag in action.option_strings]
     for flag, action in flags:
-        if action.dest not in ("help", "logs_specs", "no_python"):
+        if action.dest not in ("help", "print_completion", "logs_specs", "no_python"):
             value = "" if action.nargs == 0 else values.get(action.dest, "1")
             assert getattr(parse(f"{flag} {value} train.py").args, action.dest) not in (None, False, []), flag
     assert len(flags) > 50
+    assert parse("--shutdown-timeout 7 train.py").shutdown_timeout == 7  # on a torch without that flag too
 
 
 def test_everything_after_the_script_is_the_scripts(parse):

@@ -124,7 +124,7 @@ class WorkerGroup:
                 self._site.processes.kill(worker.pid)
             elif worker.pid is not None and not worker.raised:
                 self._site.processes.signal(worker.pid, signal.SIGTERM)
-        grace = getattr(self._site.job.args, "shutdown_timeout", None) or _TIME_TO_EXIT
+        grace = self._site.job.args.shutdown_timeout or _TIME_TO_EXIT
         await self._until(lambda worker: worker not in leaving, grace)
         if stuck := await self._site.processes.sweep(self._site.warmth.pids if self._site.warmth else []):
             say(f"processes {stuck} on {self._site.node} do not die of SIGKILL; they are stuck in the kernel")
