@@ -151,6 +151,14 @@ def test_a_setting_that_changes_between_attempts_is_not_ignored(lab):
     assert seen(lab, 2)["mode"] == "mode True"
 
 
+def test_an_import_that_hangs_in_the_fork_server_makes_restarts_cold(lab):
+    library = "import time\nif b'fork-server' in open('/proc/self/cmdline', 'rb').read(): time.sleep(3600)"
+    script = lab.script(PRELUDE + "import library\ntell()\ndie_unless(2, ranks=1)")
+    output = lab.run("--startup-timeout", 3, script, ranks=1, env=install(lab, library=library)).wait()
+    assert output.count("the fork server's imports did not end") == 1
+    assert warmth(lab) == [False, False, False]
+
+
 def test_restart_cold_never_forks(lab):
     script = PRELUDE + "import library\ntell(afresh=library.PID == os.getpid())\ndie_unless(1)"
     lab.run("--restart", "cold", lab.script(script), env=install(lab, library="import os; PID = os.getpid()")).wait()

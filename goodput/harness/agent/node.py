@@ -194,7 +194,7 @@ class Node:
                 return self._site.warmth.recipe
             case m.WarmUp(recipe) if self._site.warmth:
                 self._site.warmth.adopt(recipe)
-                return await self._site.warmth.server() is not None
+                return await self._site.warmth.server(self._job.settings.startup_timeout) is not None
             case _:
                 return await self._handle_files(order)
         return None
@@ -233,7 +233,7 @@ class Node:
         self._checks.cancel()
         async with self._turn:
             warmth, workers = self._site.warmth, self._job.config.nproc_per_node
-            server = await warmth.server() if warmth and not start.cold else None
+            server = await warmth.server(self._job.settings.startup_timeout) if warmth and not start.cold else None
             self._custody.clear_all_but(range(start.first_rank, start.first_rank + workers))
             tier, slots = self._custody.tier, self._custody.own_slots
             share = slots / (slots + Custody.COPY_SLOTS * self._job.clustered) / workers

@@ -16,6 +16,7 @@ from goodput.harness.spawn.recipe import Imports, Recipe, combine, extend
 from goodput.harness.worker.boot import script_argv
 from goodput.harness.worker.journal import Changes, Line
 from goodput.harness.worker.protocol import Program
+from goodput.units import format_duration
 
 _MAX_REBUILDS = 12  # each rules out more modules, and costs one round of imports
 
@@ -79,11 +80,14 @@ class Warmth:
         self._catching_up = None
         self._retire()
 
-    async def server(self) -> Helper | None:
+    async def server(self, patience: float) -> Helper | None:
         """The fork server, once it has caught up, which is never slower than importing again in each worker."""
         if self._catching_up and not (self._catching_up.done() and await self._is_sound()):
             self._catch_up()
-            await asyncio.wait([self._catching_up])
+            if not (await asyncio.wait([self._catching_up], timeout=patience))[0]:
+                self._warn(f"restarts are cold: the fork server's imports did not end in {format_duration(patience)}")
+                self._rebuilds = _MAX_REBUILDS + 1
+                self.forget()
         return self._server
 
     async def _is_sound(self) -> bool:
