@@ -115,7 +115,8 @@ class Stall:
         if working or self._all_stopped(sightings):
             if quiet_for < self._busy_limit * growth:
                 return None
-            if working := [s for s in working if self._is_working(at, s, min(limit, _LATELY), s.rank in waiting)]:
+            working = [s for s in working if self._is_working(at, s, min(limit, _LATELY), s.rank in waiting)]
+            if working and not ended:
                 return _hang("no_progress", working if waiting else [], "busy without progress in", among=working)
         elif quiet_for < limit:
             return None

@@ -56,6 +56,11 @@ def test_a_rank_that_works_is_left_alone_until_the_ceiling(work):
     assert verdict(rank(moving=True, **work), SPINNING, SPINNING) == (CEILING, "no_progress", [0])
 
 
+@pytest.mark.parametrize(("cpu", "second"), [(0.0, DEADLINE), (0.9, CEILING)])
+def test_a_process_that_outlives_its_script_is_an_exit_hang_whether_idle_or_busy(cpu, second):
+    assert verdict(rank(script_ended=True, cpu=cpu, moving=True)) == (second, "exit_hang", [0])
+
+
 def test_proof_takes_seconds():
     oom = Signatures.load().classify("CUDA out of memory. Tried to allocate 2 GiB")
     for odd_one, cause in [
