@@ -60,7 +60,9 @@ def under_kills(peer: str) -> Cells:
             job.processes[0].wait()
             seconds = RunDir(job.folder / "run").read_books().seconds()
             training = sum(seconds.values()) - seconds["startup"] - seconds["waiting"] - seconds["other"]
-            own = f" (its report: {(seconds['productive'] + seconds['checkpoint']) / training:.1%})"
+            # From outside, a kept step's length includes all that it waited for.
+            in_kept_steps = sum(seconds[category] for category in ("productive", "data", "checkpoint", "straggler"))
+            own = f" (its report: {in_kept_steps / training:.1%}, or {seconds['productive'] / training:.1%} productive)"
     recoveries, lost = [], []
     for at, pid in kills:
         before = [step for step in steps if step.at < at]
