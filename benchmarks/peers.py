@@ -14,15 +14,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import mean, median
+from unittest import mock
 
 from benchmarks import failover
 from benchmarks.launchers import PACKAGES, Launch, install, launched
 from benchmarks.outside import PATIENCE, Step, print_table
+from benchmarks.turns import STEADY_HEAP, compare, paused
 from goodput.drill.faults import signal_tree
 from goodput.rundir import RunDir
 
 PEERS = ["torchrun + DCP", "DLRover", "torchft", "goodput"]
-KILLS, KILL_EVERY, HANG_TIMEOUT, BALLAST, ROUNDS = 9, 8.0, 10.0, 256, 3
+KILLS, KILL_EVERY, HANG_TIMEOUT, BALLAST = 9, 8.0, 10.0, 256
 _GIVE_UP = 45.0
 # Peers listen on every address, and some export telemetry. Nor must they find each other's shared memory.
 # `ip netns` needs a /run that it may write to.
@@ -133,30 +135,25 @@ def saving(peer: str) -> Cells:
     return {title: f"{stall * 1000:.0f} ms"}
 
 
-def overheads(peers: list[str]) -> dict[str, str]:
-    def step_seconds(peer: str) -> float:
-        with launched(peer, 1800) as job:
-            first = at_full_strength(job, 50)[0]
-            last = at_full_strength(job, 300)[0]
-        return (last.at - first.at) / (last.number - first.number)
-
-    rounds = [{peer: step_seconds(peer) for peer in ["torchrun", *peers][:: (-1) ** n]} for n in range(ROUNDS)]
-    return {peer: f"{median(each[peer] / each['torchrun'] for each in rounds) - 1:+.1%}" for peer in peers}
+def without_faults(peer: str) -> Cells:
+    with mock.patch.dict(os.environ, STEADY_HEAP), contextlib.ExitStack() as stack:
+        jobs = []
+        for name in ("torchrun", peer):  # in this order, as torchft's heartbeats would not outlast a start
+            job = stack.enter_context(launched(name, 1800))
+            jobs.append(stack.enter_context(paused(job, [process.pid for process in job.processes])))
+        return {"No faults: slower than torchrun without saves": compare(jobs[0], jobs[1], turns_in_a_block=10).slower}
 
 
 def measure(peers: list[str]) -> None:
     columns: dict[str, Cells] = {peer: {} for peer in PEERS}
-    tasks: list[Callable[[str], Cells]] = [under_kills, after_a_hang, after_a_node_is_lost, saving]
-    for peer in list(peers):
+    tasks: list[Callable[[str], Cells]] = [under_kills, after_a_hang, after_a_node_is_lost, saving, without_faults]
+    for peer in peers:
         try:
             for task in tasks:
                 print(f"{peer}: {task.__name__}", file=sys.stderr)
                 columns[peer] |= task(peer)
         except TimeoutError as error:
             print(f"{peer} did not run: {str(error)[-3000:]}", file=sys.stderr)
-            peers.remove(peer)
-    for peer, cell in overheads(peers).items():
-        columns[peer]["No faults: slower than torchrun without saves"] = cell
     titles = list({title: None for cells in reversed(columns.values()) for title in cells})
     print_table(["", *PEERS], *([title, *(columns[p].get(title, "did not run") for p in PEERS)] for title in titles))
 
