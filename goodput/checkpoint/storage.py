@@ -33,6 +33,8 @@ from goodput.checkpoint.manifest import (
 from goodput.checkpoint.retention import Stamp, expired, is_milestone
 from goodput.errors import DamagedError
 
+_STRETCH = 32 << 20
+
 
 def write_part(staging: Path, folders: Mapping[int, Path]) -> None:
     """Copy these ranks' snapshot files into `staging`, durably, and leave their checksums beside them."""
@@ -41,8 +43,7 @@ def write_part(staging: Path, folders: Mapping[int, Path]) -> None:
         described = pool.submit(describe_ranks, folders.items(), checksums=True)
         for rank, folder in folders.items():
             for name in files_of(rank):
-                shutil.copyfile(folder / name, staging / name)
-                _sync(staging / name)
+                _copy_durably(folder / name, staging / name)
     part = staging / f"part-{min(folders)}"
     part.write_bytes(msgspec.json.encode(described.result()))
     _sync(staging / "ranks")
@@ -138,6 +139,16 @@ class CheckpointDir:
     def _aside(self, step: int, reason: str, epoch: int) -> Path:
         names = (self.path / f"step-{step}.{reason}-{epoch}{'+' * again}" for again in range(100))
         return next(name for name in names if not name.exists())
+
+
+def _copy_durably(source: Path, target: Path) -> None:
+    with source.open("rb") as reading, target.open("wb") as writing:
+        done = 0
+        while count := os.sendfile(writing.fileno(), reading.fileno(), done, _STRETCH):
+            # Linux starts to write these pages out, so the disk works while the next stretch is copied.
+            os.posix_fadvise(writing.fileno(), done, count, os.POSIX_FADV_DONTNEED)
+            done += count
+        os.fsync(writing.fileno())
 
 
 def _sync(path: Path) -> None:

@@ -20,21 +20,20 @@ from goodput.status import read_roster
 from tests.support.jobs import GOODPUT, TORCHRUN, TRAINER, interruptions, wait_until
 
 KILLS = int(os.environ.get("KILLS", "8"))  # `make soak` asks for 200
-# Copies a rank's tensors in two halves, and between them waits for as long as the file `stall` exists.
+# Copies a part of a rank's tensors, and then waits for as long as the file `stall` exists.
 SLOW_STORAGE = """
-import os, shutil, time
+import os, time
 
-def copyfile(source, target, copy=shutil.copyfile):
-    if not str(target).endswith("rank-00000.safetensors"):
-        return copy(source, target)
-    with open(source, "rb", buffering=0) as reading, open(target, "wb") as writing:
-        writing.write(reading.read(os.path.getsize(source) // 2))
-        while os.path.exists("stall"):
-            open("stalled", "w").close()
-            time.sleep(0.01)
-        writing.write(reading.read())
+def sendfile(target, source, offset, count, send=os.sendfile):
+    if not os.readlink(f"/proc/self/fd/{target}").endswith("rank-00000.safetensors"):
+        return send(target, source, offset, count)
+    sent = send(target, source, offset, min(count, os.fstat(source).st_size // 2))
+    while os.path.exists("stall"):
+        open("stalled", "w").close()
+        time.sleep(0.01)
+    return sent
 
-shutil.copyfile = copyfile
+os.sendfile = sendfile
 """
 
 

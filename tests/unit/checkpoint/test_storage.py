@@ -145,6 +145,12 @@ def test_everything_is_synced_before_the_rename_and_the_rename_before_the_prune(
     assert seen[-1] == (folder.parent.stat().st_ino, [2, 1])
 
 
+def test_a_file_too_large_to_be_copied_at_once_arrives_whole(bench):
+    large = torch.arange(9_000_001, dtype=torch.int64)
+    folder = bench.attach({"large": large}).checkpoint(1)
+    assert torch.equal(restore(folder, {"large": torch.zeros_like(large)})["large"], large)
+
+
 def interrupt_each_operation(folder, step, harm):
     """With keep=1, save `step` over step 1, in forks that come to harm one file operation later each time."""
     for position in itertools.count():
