@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -38,8 +39,16 @@ def straggler(job: Job) -> int | None:
     return steps if steps < 1000 else None
 
 
-def watching() -> tuple[float, float]:
-    """As shares of a step: what a worker spends on its page, and the CPU time of the agent."""
+def answering(worker: int) -> float:
+    """The CPU seconds of the thread that dumps the worker's recorder. torch's own threads have names of their own."""
+    process = Path(f"/proc/{worker}")
+    others = (task for task in (process / "task").iterdir() if task.name != str(worker))
+    ours = (task for task in others if (task / "comm").read_text() == (process / "comm").read_text())
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in ours) / 1e9
+
+
+def watching() -> tuple[float, float, float]:
+    """As shares of a step: what a worker spends on its page and on dumps, and the CPU time of the agent."""
     meter, began = Meter(Page.create(None)), time.perf_counter()
     for _ in range(100_000):
         meter.enter("data", True, 0.0)
@@ -48,10 +57,11 @@ def watching() -> tuple[float, float]:
     page = (time.perf_counter() - began) / 100_000
     with running("goodput", "none") as job:
         first, agent = job.run_for(200)[0], psutil.Process(job.process.pid)
-        used = sum(agent.cpu_times()[:2])
-        last = job.run_for(1500)[0]
-        seconds = last.at - first.at
-        return page * (last.number - first.number) / seconds, (sum(agent.cpu_times()[:2]) - used) / seconds
+        dumps, used = answering(first.pid), sum(agent.cpu_times()[:2])
+        last = job.run_for(4000)[0]
+        dumps, used = answering(first.pid) - dumps, sum(agent.cpu_times()[:2]) - used
+    seconds = last.at - first.at
+    return page * (last.number - first.number) / seconds, dumps / seconds, used / seconds
 
 
 def main() -> None:
@@ -59,13 +69,14 @@ def main() -> None:
         proofs = [stopped_process(job) for _ in range(5)]
         idle = idle_rank(job)
         named = [straggler(job) for _ in range(5)]
-    page, agent = watching()
+    page, dumps, agent = watching()
     print_table(
         ["", "Measured", "Target"],
         ["SIGSTOP to the next finished step", f"{median(proofs):.1f} s (worst {max(proofs):.1f} s)", "5 s"],
         [f"An idle rank: next finished step, after the deadline of {FLOOR:.0f} s", f"{idle:.1f} s", "2 s"],
         ["Steps until a rank made 30% slower is named", ", ".join(str(n or "never") for n in named), "100"],
-        ["Watching, in the worker", f"{page:.3%} of a step", "0.5% together"],
+        ["Watching, in the worker's loop", f"{page:.3%} of a step", "0.5% together"],
+        ["Dumping its recorder, on another thread", f"{dumps:.2%} of one core", ""],
         ["Watching, in the agent", f"{agent:.2%} of one core", ""],
     )
 
