@@ -12,14 +12,17 @@ STEPS = 40
 FLAGS = f"--nnodes 2 --snapshot-every 1 --max-restarts 9 --rdzv-conf {PATIENT}"
 
 
+def script_flags(lab, faults=""):
+    return f"--steps {STEPS} --step-seconds 0.03 --until {lab.folder / 'go'} {faults}"
+
+
 def start(lab, machines, spares, faults="", flags="", **how):
     """n1 leads, and works with n2. The job then waits in its last step, for as long as the test needs."""
-    script_flags = f"--steps {STEPS} --step-seconds 0.03 --until {lab.folder / 'go'} {faults}"
     for name in ("n1", "n2"):
-        machines.train(name, f"{FLAGS} {flags}", script_flags, **how.get(name, {}))
+        machines.train(name, f"{FLAGS} {flags}", script_flags(lab, faults), **how.get(name, {}))
     until_states(lab, n1="active", n2="active")
     for name in spares:
-        machines.train(name, f"{FLAGS} {flags}", script_flags, **how.get(name, {}))
+        machines.train(name, f"{FLAGS} {flags}", script_flags(lab, faults), **how.get(name, {}))
     until_states(lab, **dict.fromkeys(spares, "spare"))
     wait_until(lambda: lab.reached(STEPS - 2), "the last step")
 
@@ -55,6 +58,19 @@ def test_a_node_and_then_the_leader_lose_power_under_differing_clocks(lab, machi
     assert lab.ledger("resumed")[-1]["source"] == "memory"
     assert all(note["step"] > 0 for attempt in (1, 2) for note in lab.events("attached", attempt=attempt))
     assert report["wall_seconds"] < time.monotonic() - began
+
+
+def test_a_spare_that_has_died_is_never_promoted(lab, machines, unbroken):
+    start(lab, machines, ["n3"])
+    machines.power_off("n3")
+    wait_until(lambda: states(lab).get("n3") != "spare", "the spare to be missed")
+    machines.power_off("n2")
+    wait_until(lambda: lab.report()["incidents"], "the node to be missed")
+    machines.train("n4", FLAGS, script_flags(lab))
+    until_resumed(lab, 1)
+    report = finish(lab, machines, ["n1", "n4"], unbroken)
+    assert [attempt["nodes"] for attempt in lab.ledger("attempt_started")] == [["n1", "n2"], ["n1", "n4"]]
+    assert losses(report) == [("node_lost", ["n2"])]
 
 
 def test_a_partition_that_heals_and_a_frozen_leader_that_wakes_leave_one_job(lab, machines, unbroken):
