@@ -522,11 +522,16 @@ def attach_trainer(state: Mapping[str, Any], **options: Any) -> Stage:
 
 
 def attach_framework(
-    state: Mapping[str, Any], own: OwnState, flops_per_token: Callable[[], float], on_resize: OnResize | None = None
+    state: Mapping[str, Any],
+    own: OwnState,
+    flops_per_token: Callable[[], float] | None = None,
+    on_resize: OnResize | None = None,
+    *,
+    overlap: bool | None = None,
 ) -> FrameworkRun:
     """As `attach`, but resumes the framework's own checkpoint if that is the newer. FLOPs are read after a step."""
     workload = Workload(own_count=flops_per_token)
-    run = _attach(state, workload, None, None, on_resize, overlap=None, allow_pickle=False, own=own).run
+    run = _attach(state, workload, None, None, on_resize, overlap=overlap, allow_pickle=False, own=own).run
     assert isinstance(run, FrameworkRun)
     return run
 

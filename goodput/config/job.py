@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import importlib.metadata
 import os
 import re
 import shutil
@@ -120,8 +121,9 @@ class Job:
 
     @property
     def restarts_in_place(self) -> bool:
-        """Not with roles, to which a rehearsal could send weights."""
-        return self.settings.restart == "in-place" and self.program is not None and not (self.roles or self.role)
+        """Not with roles or actors, to which a rehearsal could send weights."""
+        is_one_program = self.program is not None and not (self.roles or self.role or self.settings.ray)
+        return self.settings.restart == "in-place" and is_one_program
 
     def leaves_on(self, number: int | None) -> bool:
         """Whether this signal takes away only the node that gets it."""
@@ -185,6 +187,9 @@ def build_job_config(args: argparse.Namespace, settings: our.Settings, typed: se
         raise UsageError(f"--rdzv-backend {args.rdzv_backend} is not supported; use c10d, with any node as endpoint")
 
     is_command = _find_command(args)
+    if settings.ray:
+        _check_ray_job(args)
+        args.nproc_per_node = "1"
     trial = copy.copy(args)
     trial.log_dir = os.devnull  # or torchrun would make a temporary folder
     with as_usage_error():
@@ -241,6 +246,17 @@ def job_of_guests(settings: our.Settings, node: GuestNode) -> Job:
         arguments=node.arguments,
         has_guests=True,
     )
+
+
+def _check_ray_job(args: argparse.Namespace) -> None:
+    if args.no_python or args.role != "default":
+        raise UsageError("--ray runs one Python script or module as the driver; drop --no-python, --role and roles")
+    try:
+        version = importlib.metadata.version("ray")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError("--ray needs Ray, which is not installed; install goodput with its extra `ray`") from None
+    if not re.match(r"2\.\d+\.", version):
+        raise UsageError(f"--ray does not know Ray {version}; install goodput with its extra `ray`")
 
 
 def _asked_group_rank(config: LaunchConfig) -> int | None:

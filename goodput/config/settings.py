@@ -6,6 +6,7 @@ Values from all three are text and go through the same parser, so YAML's own ide
 
 import dataclasses
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -183,7 +184,11 @@ class Settings:
     )
     hyperparameters: str = _choice("new|stored", "which win when the script's have changed since the state was saved")
     auto_attach: bool = _setting(
-        switch, "", "attach Megatron-LM, torchtitan, OLMo-core, or a Hugging Face or Lightning Trainer", "no"
+        switch, "", "attach Megatron-LM, torchtitan, OLMo-core, verl, or a Hugging Face or Lightning Trainer", "no"
+    )
+    ray: bool = _setting(switch, "", "start Ray on the job's nodes, and run the script once, as its driver", "no")
+    ray_start: list[str] | None = _setting(
+        shlex.split, "FLAGS", "more flags for `ray start`, as in --ray-start='--num-cpus 64 --include-dashboard true'"
     )
     config_file: Path | None = _setting(local_path, "FILE", "a configuration of `accelerate launch`")
     check: str = _choice(

@@ -150,6 +150,8 @@ def _work(accounting: TimeAccounting) -> Iterator[Metric]:
     yield gauge("straggler_ratio", "Share of the newest steps that went to waiting for a slow rank.", straggling)
     shares = accounting.profiled.shares if accounting.profiled else {}
     yield gauges("device_time_ratio", "Shares of device time in the newest profile.", "activity", shares.items())
+    calls = [((name, call), each) for name, actor in accounting.actors.items() for call, each in actor.calls.items()]
+    yield counters("call_seconds", "Time in a method of a Ray actor, for one of its class.", "actor call", calls)
 
 
 def _saves(accounting: TimeAccounting) -> Iterator[Metric]:

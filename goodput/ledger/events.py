@@ -169,6 +169,13 @@ class Worked(_Event, tag="worked", frozen=True, kw_only=True):
     """By the names in `TALLIES`, summed over steps and ranks."""
 
 
+class Called(_Event, tag="called", frozen=True, kw_only=True):
+    """The time that a Ray job's actors have spent in calls since the last event of this kind."""
+
+    seconds: dict[str, dict[str, float]]
+    """By class and by method, as the mean over the class's actors. The method "" stands for any."""
+
+
 class Snapshotted(_Event, tag="snapshotted", frozen=True, kw_only=True):
     """The newest snapshot that is complete on all ranks. Written with the steps, not for every snapshot."""
 
@@ -336,6 +343,7 @@ Event = (
     | StageEnded
     | FlopsEstimated
     | Worked
+    | Called
     | Snapshotted
     | Checkpointed
     | ScriptSaved

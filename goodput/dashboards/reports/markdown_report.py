@@ -74,6 +74,9 @@ def _losses(summary: Summary) -> Iterator[str]:
             f"{number}. **{advice.change}.** {_text(advice.reason)} Estimate: {phrases.gain(advice, summary)}."
             for number, advice in enumerate(summary.advice, 1)
         )
+    if calls := phrases.calls(summary):
+        yield "## Actors and their calls"
+        yield _table(["Actor or call", "Time"], ((name, format_duration(seconds)) for name, seconds in calls.items()))
     if summary.phases:
         yield "## Phases"
         yield _table(["Phase", "Time"], ((name, format_duration(seconds)) for name, seconds in summary.phases.items()))

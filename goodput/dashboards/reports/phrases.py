@@ -181,3 +181,12 @@ def rl(summary: Summary) -> list[tuple[str, str]]:
         if mean:
             rows.append((name, f"{mean.first:.3g} at first, {mean.recent:.3g} recently, {mean.overall:.3g} overall"))
     return [row for row in rows if row[1]]
+
+
+def calls(summary: Summary) -> dict[str, float]:
+    """A Ray job's time in each class of actor, and in those of its methods that took 1% of the class's."""
+    rows = {}
+    for name, actor in (summary.actors or {}).items():
+        rows[name] = actor.seconds
+        rows |= {f"{name}.{call}": seconds for call, seconds in actor.calls.items() if seconds >= actor.seconds / 100}
+    return rows

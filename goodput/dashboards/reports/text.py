@@ -54,6 +54,7 @@ def _details(summary: Summary) -> list[str]:
         lines.append("The optimizer has no step counter, so steps that were done again count as productive.")
     lines += _table("Time", summary.seconds, summary.wall_seconds)
     lines += _table("Phases", summary.phases, summary.wall_seconds)
+    lines += _table("Actors and their calls", phrases.calls(summary), summary.wall_seconds)
     if (profile := summary.profile) and (shares := profile.waterfall or profile.shares):
         title = "From peak to achieved" if profile.waterfall else "Device time"
         lines += ["", f"{title} (profile at step {profile.step})"]

@@ -11,6 +11,7 @@ from goodput.config.job import Job
 from goodput.dashboards.targets import run_name
 from goodput.errors import GoodputError, NameTakenError, UsageError
 from goodput.harness.agent.node_service import BeforeStart, NodeService, Replicas, Reporter
+from goodput.harness.agent.ray.workers import RayWorkers
 from goodput.harness.agent.snapshots import SnapshotFiles, SnapshotStore
 from goodput.harness.agent.workers.launchers import Guests
 from goodput.harness.agent.workers.local import LocalWorkers, NodeSetup
@@ -164,6 +165,6 @@ def make_agent(
 ) -> tuple[Agent, NodeService, LocalWorkers]:
     run, interface, setup, files = opened
     snapshots = SnapshotStore(files, run.job.slots, run.run_dir.locate)
-    workers = LocalWorkers(run, setup, interface, snapshots, reporter, guests)
+    workers = (RayWorkers if run.job.settings.ray else LocalWorkers)(run, setup, interface, snapshots, reporter, guests)
     node = NodeService(run.job, reporter, workers, snapshots, replicas, before_start)
     return Agent(run, node, lambda: Exporters(run, interface.advertised)), node, workers

@@ -86,7 +86,7 @@ async def collect_diagnostics(
         if request.dumps_since is None:
             status.printed = signatures.classify(worker.recent_stderr(worker.moved_at))
         if request.stacks:
-            status.stack = await to_daemon_thread(lambda: _py_spy(pid))
+            status.stack = await to_daemon_thread(lambda: _py_spy(pid, worker.page.fields.thread))
 
     async def complete_stack(worker: WorkerHandle, pid: int) -> None:
         status = statuses[worker.rank]
@@ -167,13 +167,14 @@ def _join(dumps: list[bytes], since: float | None, clock: float, began: float | 
     return Dump(kept[::-1], {name: runs for dump in parsed for name, runs in dump.groups.items()})
 
 
-def _py_spy(pid: int) -> list[Frame]:
+def _py_spy(pid: int, thread: int) -> list[Frame]:
     program = shutil.which("py-spy", path=f"{os.environ.get('PATH', '')}:{sysconfig.get_path('scripts')}")
     if program is None:
         return []
     command = [program, "dump", "--nonblocking", "--full-filenames", "--json", "--pid", str(pid)]
     with ignoring(OSError, subprocess.TimeoutExpired):
-        return parse_py_spy(subprocess.run(command, capture_output=True, timeout=2 * _TIMEOUT, check=False).stdout)
+        dump = subprocess.run(command, capture_output=True, timeout=2 * _TIMEOUT, check=False)
+        return parse_py_spy(dump.stdout, thread)
     return []
 
 

@@ -77,6 +77,7 @@ class Attempt:
         self.number = max(context.ledger.state.attempts, *(n.agent.registration.attempts for n in pool.nodes.values()))
         self.assignment = assignment
         self.phase = AttemptPhase.RUNNING
+        self.has_kept_workers = False
         self.mixed_code = ""
         """What differs, if the ranks do not run the same code."""
         self._sources: dict[str, tuple[str, str]] = {}
@@ -87,7 +88,7 @@ class Attempt:
         self._checkpoints = checkpoints
         self._history = history
         self._began = began
-        self._log = AttemptRecorder(context.ledger, len(assignment.nodes), began)
+        self._log = AttemptRecorder(context.ledger, self._step_sources, began)
         self.monitors = Monitors(context, checkpoints, history, assignment, self.number, self._log)
         self._group_rank = {name: group_rank for group_rank, name in enumerate(assignment.nodes)}
         self._pulse = Pulse()
@@ -277,6 +278,7 @@ class Attempt:
             # If the failed ranks have their part of a snapshot, the others get a moment to finish theirs.
             is_near = index.furthest and failed and failed <= index.copies(index.furthest).keys()
             keep_within = commands.TIME_TO_PARK + 2 * self._history.timeouts.usual_step if self._keeps_workers else None
+            self.has_kept_workers = keep_within is not None
             command = commands.StopWorkers(index.furthest.step if index.furthest and is_near else None, keep_within)
             timeout = self._context.job.shutdown_timeout + REQUEST_TIMEOUT + (keep_within or 0)
             await self._pool.require(dict.fromkeys(self.assignment.nodes, command), timeout)
@@ -332,8 +334,17 @@ class Attempt:
                 self._exits.append(report)
 
     @property
+    def _step_sources(self) -> int:
+        """How many nodes report steps."""
+        return len(self.assignment.nodes)
+
+    @property
     def _swaps_groups(self) -> bool:
         return self._command is not None and self._command.swaps_groups
+
+    @property
+    def _resumed(self) -> str:
+        return "resumed in place" if self.is_in_place else "resumed"
 
     @property
     def _keeps_workers(self) -> bool:
@@ -400,7 +411,7 @@ class Attempt:
                 where = " from memory"
             else:
                 where = f" from {source.folder}" if isinstance(source, FromStorage) else ""
-            message = f"resumed{' in place' * self.is_in_place} at step {step}{where}"
+            message = f"{self._resumed} at step {step}{where}"
             if self._interrupted_at is None:
                 say(message)
             else:
@@ -527,7 +538,10 @@ class Attempt:
                 break
             await self._agents.changes.until(lambda: self._has_lost_node or root_cause.is_conclusive(failures), 0.05)
         loss = root_cause.lost_nodes(self.assignment, self.step)
-        return loss or root_cause.find_root_cause(failures, self._exits, self.assignment.node_of)
+        return loss or self._root_cause(failures)
+
+    def _root_cause(self, failures: list[reports.WorkerFailed]) -> Fault:
+        return root_cause.find_root_cause(failures, self._exits, self.assignment.node_of)
 
     def _node_fault(self) -> Fault | None:
         return next((fault for node, fault in self._pool.faults.items() if node in self._group_rank), None)

@@ -34,6 +34,8 @@ def usable_survivors(survivors: Mapping[str, Survivors | None], assignment: Rank
 class InPlaceRestarts:
     """Chooses between a restart in place and a warm one, and says why if it is the latter."""
 
+    attempt_class = Attempt
+
     def __init__(self, context: LeaderContext, pool: NodePool, checkpoints: CheckpointCoordinator) -> None:
         self.is_possible = context.job.restarts_in_place
         """False for the rest of a launch whose script needs torch's own process groups."""
@@ -45,6 +47,10 @@ class InPlaceRestarts:
         self._replay_problem: str | None = None
         """Why no worker can be replaced. A second try would cost the time of a set-up again."""
         self._rehearsal: tuple[Attempt, str, asyncio.Task[None]] | None = None
+
+    def meeting_point(self, assignment: RankAssignment) -> commands.Request[commands.Address]:
+        """What the first node must open for the next attempt."""
+        return commands.OpenStore()
 
     def refused(self, event: NotRecoverable) -> None:
         self._problem = self._problem or event.reason

@@ -20,6 +20,7 @@ from goodput.harness.leader.monitors.monitors import MonitorHistory
 from goodput.harness.leader.node_health import NodeHealthChecker
 from goodput.harness.leader.node_pool import REQUEST_TIMEOUT, NodePool
 from goodput.harness.leader.planned_stops import PlannedStops
+from goodput.harness.leader.ray import RayRestarts
 from goodput.harness.leader.role_scheduler import RoleScheduler
 from goodput.harness.leader.rollbacks import Rollbacks
 from goodput.harness.leader.slurm_allocation import SlurmAllocation
@@ -29,6 +30,8 @@ from goodput.policy import AttemptProgress, Fault
 from goodput.store.status import ClusterStatus
 from goodput.utils.aio import now
 from goodput.utils.console import format_ranks, plural, say
+
+_OF_THE_JOB = worker.Signalled | worker.Warned | worker.AutoAttached
 
 
 class Takeover(NamedTuple):
@@ -55,7 +58,9 @@ class Leader:
         self._manager = manager
         self._pool = NodePool(context)
         self._checkpoints = CheckpointCoordinator(context, self._pool, manager)
-        self._in_place = InPlaceRestarts(context, self._pool, self._checkpoints)
+        self._in_place = (RayRestarts if self._job.settings.ray else InPlaceRestarts)(
+            context, self._pool, self._checkpoints
+        )
         self.rollbacks = Rollbacks(context, manager, self._checkpoints, lambda: self._attempt)
         self.planned_stops = PlannedStops(context, self._pool, self._in_place, lambda: self._attempt)
         self._roles = RoleScheduler(context, self._pool, lambda: self._attempt)
@@ -154,7 +159,7 @@ class Leader:
         began = now()
         first = assignment.nodes[0]
         await self._roles.prepare_attempt()
-        opened = await self._pool.require({first: commands.OpenStore()}, REQUEST_TIMEOUT)
+        opened = await self._pool.require({first: self._in_place.meeting_point(assignment)}, REQUEST_TIMEOUT)
         opened.raise_errors()
         survivors = await self._in_place.find_survivors(assignment)
         rollbacks = self.rollbacks.count
@@ -177,7 +182,7 @@ class Leader:
         if rollbacks != self._rollbacks_in_history:
             self._rollbacks_in_history = rollbacks
             self._remember(policy.after_rollback(self._history))
-        attempt = self._attempt = Attempt(
+        attempt = self._attempt = self._in_place.attempt_class(
             self._context, self._pool, self._checkpoints, self._monitor_history, assignment, began
         )
         cold = self._start_cold
@@ -347,6 +352,8 @@ class Leader:
 
     def _handle_report(self, agent: AgentHandle, report: reports.Report | None) -> None:
         match report:
+            case reports.ActorReport(report=reports.WorkerEventReport(event=event)) if isinstance(event, _OF_THE_JOB):
+                self._handle_report(agent, report.report)
             case None:
                 self._node_lost(agent)
             case reports.Register():
@@ -378,8 +385,9 @@ class Leader:
                 if self._attempt and report.attempt == self._attempt.number and not self._stop.request:
                     self.rollbacks.loss_changed(report.rank, event)
             case _ if self._attempt and isinstance(report, reports.AttemptReport):
-                if isinstance(report, reports.WorkerEventReport) and isinstance(report.event, worker.NotRecoverable):
-                    self._in_place.refused(report.event)
+                said = report.report if isinstance(report, reports.ActorReport) else report
+                if isinstance(said, reports.WorkerEventReport) and isinstance(said.event, worker.NotRecoverable):
+                    self._in_place.refused(said.event)
                 self._attempt.handle_report(agent, report)
 
     def _node_lost(self, agent: AgentHandle) -> None:

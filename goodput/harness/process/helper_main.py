@@ -15,6 +15,10 @@ def main(role: str, arguments: list[str]) -> None:
         from goodput.harness.process.fork_server import server as fork_server
 
         fork_server.main()
+    elif role == "ray":
+        from goodput.integrations.ray import node
+
+        node.main(arguments)
     elif role == "agent":
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)  # Slurm signals every process, and this one leaves when its guests do

@@ -11,6 +11,7 @@ from goodput.harness.protocol.status_page import Verdict
 from goodput.harness.protocol.worker import NotRecoverable, OwnCheckpoint, SetUp, Source
 from goodput.ledger.events import Status
 from goodput.monitors.fingerprints import Fingerprints
+from goodput.monitors.hangs.actors import ActorStatus
 from goodput.monitors.hangs.rank_status import RankStatus
 
 T = TypeVar("T")
@@ -174,6 +175,23 @@ class OpenStore(Request[Address], frozen=True):
     """Host a fresh c10d store for the workers. The reply is its address."""
 
 
+class StartRayHead(Request[Address], frozen=True):
+    """Be the head of the Ray cluster of this name, and start that unless it is running. The reply is its address."""
+
+    cluster: str
+
+
+class LeaveRay(_Message, frozen=True):
+    """This node has no part in the next attempt, so its Ray ends."""
+
+
+class InspectActors(Request[list[ActorStatus] | None], frozen=True):
+    """As `CollectDiagnostics`, for every process of a Ray job."""
+
+    stacks: bool = False
+    """With the flight recorders' dumps."""
+
+
 class SetSnapshotInterval(_Message, frozen=True):
     """Take a snapshot at each multiple of this many steps."""
 
@@ -272,7 +290,7 @@ class RunCheck(Request[list[str]], frozen=True):
 
 
 class GetPreloadPlan(Request[PreloadPlan | None], frozen=True):
-    """The reply is what this node's fork server imports."""
+    """The reply is what this node's fork servers import."""
 
 
 class WarmUp(Request[bool | None], frozen=True):
@@ -339,6 +357,9 @@ class CancelReplication(_Message, frozen=True):
 
 WorkerCommand = (
     OpenStore
+    | StartRayHead
+    | LeaveRay
+    | InspectActors
     | SetSnapshotInterval
     | PauseAtStep
     | StopAt

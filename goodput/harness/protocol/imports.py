@@ -1,6 +1,6 @@
 """What a worker has imported, and the plan by which a fork server imports the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -29,6 +29,16 @@ def environment_changes(before: Mapping[str, str], after: Mapping[str, str]) -> 
 def is_same_value(value: str | None, expected: str | None) -> bool:
     """`expected` may be a digest."""
     return value == expected or (value is not None and hidden(value) == expected)
+
+
+def stale_variable(
+    expected: EnvironmentChanges | None, found: EnvironmentChanges, matters: Callable[[str], bool] | None
+) -> str | None:
+    """One that a warm worker has set otherwise than its preloaded modules saw it. `matters` is None in a cold one."""
+    if matters is None or expected is None:
+        return None
+    names = filter(matters, found.keys() | expected.keys())
+    return next((name for name in names if not is_same_value(found.get(name, ""), expected.get(name, ""))), None)
 
 
 class ImportGroup(msgspec.Struct, frozen=True):
@@ -62,3 +72,5 @@ class PreloadPlan(msgspec.Struct, frozen=True):
     """A variable that varies and is read natively, and so kept the imports after it out of `stages`."""
     when_ready: list[EnvironmentChanges] = []
     """What the script had set by its first step, or digests of that, for each local rank; empty until all are there."""
+    actors: "PreloadPlan | None" = None
+    """That of a Ray job's actors, beside its driver's."""

@@ -7,10 +7,12 @@ import msgspec
 
 from goodput.checkpoint.snapshot.records import SnapshotShard
 from goodput.errors import CorruptCheckpointError, GoodputError, is_transient
+from goodput.harness.protocol.actors import Fate
 from goodput.harness.protocol.steps import StepRecord
 from goodput.harness.protocol.worker import WorkerEvent
 from goodput.ledger.events import Status
 from goodput.monitors.fingerprints import Fingerprints
+from goodput.monitors.hangs.actors import Actor
 from goodput.monitors.signatures import Finding
 
 
@@ -105,6 +107,27 @@ class WorkerExited(_Message, frozen=True):
     code: int
 
 
+class ActorReport(_Message, frozen=True):
+    """A report on one process of a Ray job."""
+
+    attempt: int
+    actor: Actor
+    report: Progress | WorkerEventReport | WorkerFailed | WorkerExited
+    call: str | None = None
+    """The newest that it has open."""
+    fate: Fate | None = None
+    """Of an actor that has died."""
+
+
+class CallsTimed(_Message, frozen=True):
+    """The time that this node's actors have spent in calls since the last report."""
+
+    attempt: int
+    seconds: dict[str, dict[str, float]]
+    """By class and by method, summed over the actors."""
+    actors: dict[str, int]
+
+
 class Interrupted(_Message, frozen=True):
     """The agent got a signal that asks the job to stop."""
 
@@ -180,7 +203,7 @@ class Reply(_Message, frozen=True):
     failure: Failure | None = None
 
 
-AttemptReport = Progress | WorkerEventReport | WorkerFailed | WorkerExited
+AttemptReport = Progress | WorkerEventReport | WorkerFailed | WorkerExited | ActorReport | CallsTimed
 Report = (
     AttemptReport
     | Register

@@ -96,6 +96,7 @@ class StatusFields(ctypes.Structure):
         ("phase_began", ctypes.c_double),  # when that one was entered
         ("waits_for_input", ctypes.c_bool),  # a `wait` phase is open
         ("debug_thread_id", ctypes.c_int64),  # the id of the thread that answers dump requests; 0 for none
+        ("thread", ctypes.c_uint64),  # the `ident` of the one that does the work; 0 for the main thread
         ("imports_goodput", ctypes.c_bool),  # the script does, so it is going to attach; known after a dump request
         ("steps_hidden", ctypes.c_bool),
         ("script_ended", ctypes.c_bool),

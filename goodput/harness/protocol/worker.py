@@ -12,6 +12,7 @@ from goodput.checkpoint.snapshot.buffers import BufferPlan, SnapshotBufferConfig
 from goodput.checkpoint.snapshot.records import ShardLocation, SnapshotId, SnapshotShard
 from goodput.config.program import GuestNode, Program
 from goodput.ledger.events import StartPart
+from goodput.monitors.hangs.actors import Actor
 from goodput.monitors.loss_spikes import Spike
 from goodput.store.leader_disk import Ticket, use_ticket
 from goodput.utils.log import ignoring
@@ -89,6 +90,15 @@ class RoleContext(msgspec.Struct, frozen=True):
     """Where this node's agent serves its memory to other nodes."""
 
 
+class RayContext(msgspec.Struct, frozen=True):
+    """A process's part in a Ray job."""
+
+    is_driver: bool
+    nodes: int
+    is_first: bool
+    """No earlier driver of this launch has left anything on the cluster."""
+
+
 class NextAttemptIO(msgspec.Struct, frozen=True):
     """What a parked worker must take on for its next attempt, which a new process would have been started with."""
 
@@ -152,6 +162,7 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     is_standby: bool = False
     """It rehearses on a spare while the job trains on, and then parks."""
     handover: NextAttemptIO | None = None
+    ray: RayContext | None = None
 
     @property
     def is_rehearsal(self) -> bool:
@@ -395,6 +406,12 @@ class AutoAttached(msgspec.Struct, tag=True, frozen=True):
     what: str
 
 
+class ActorStarts(msgspec.Struct, tag=True, frozen=True):
+    """A process of a Ray job says who it is, and again if it has since learnt its rank."""
+
+    actor: Actor
+
+
 class Logged(msgspec.Struct, tag=True, frozen=True):
     """A line for the agent's log."""
 
@@ -437,6 +454,7 @@ WorkerEvent = (
     | Signalled
     | Warned
     | AutoAttached
+    | ActorStarts
     | Logged
 )
 

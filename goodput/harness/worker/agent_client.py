@@ -35,6 +35,8 @@ class AgentClient:
         self.page = StatusPage.open(folder / protocol.PAGE)
         self.pid = 0
         self.attached = False
+        self.attach_refusal = ""
+        """Why this process must not attach, if so."""
         self.sources = Sources()
         self.obstacles: list[Callable[[], str | None]] = [self.sources.edited]
         """Each says why this process cannot go on in place, if so."""
@@ -75,6 +77,8 @@ class AgentClient:
 
     def take_place(self) -> None:
         """Have this process be the one that attaches as this rank. Raises if another live one is."""
+        if self.attach_refusal:
+            raise StateError(self.attach_refusal)
         fd = os.open(self.folder / protocol.PLACE, os.O_RDWR | os.O_CREAT, 0o600)  # it stays open, for the lock
         try:
             fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which a forked child does not inherit

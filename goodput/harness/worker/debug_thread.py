@@ -53,7 +53,9 @@ def _answer(folder: Path, page: StatusPage, on_interrupt: Callable[[], None], du
                 continue
             page.fields.imports_goodput = _script_imports_goodput()
             request = msgspec.json.decode(asked.splitlines()[-1], type=DumpRequest)
-            atomic_write(folder / f"{protocol.DUMP_RESPONSE}-{request.number}", msgspec.msgpack.encode(dump := _dump()))
+            atomic_write(
+                folder / f"{protocol.DUMP_RESPONSE}-{request.number}", msgspec.msgpack.encode(dump := _dump(page))
+            )
             if dump.has_device:  # second, since these calls can block or fail with the GPU
                 answer = msgspec.msgpack.encode(_device_state(request))
                 atomic_write(folder / f"{protocol.DEVICE_RESPONSE}-{request.number}", answer)
@@ -67,10 +69,10 @@ def _script_imports_goodput() -> bool:
     return any(str(name).partition(".")[0] == "goodput" for name in names)
 
 
-def _dump() -> DumpResponse:
+def _dump(page: StatusPage) -> DumpResponse:
     from goodput import torch_private as private
 
-    frames = stacks().get(threading.main_thread().ident or 0, [])
+    frames = stacks().get(page.fields.thread or threading.main_thread().ident or 0, [])
     stack = [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
     has_device = sys.modules["torch"].cuda.is_initialized()
     return DumpResponse(private.flight_recorder_dumps(), private.process_groups(), stack, has_device)

@@ -159,7 +159,8 @@ class AttachedRank:
         metrics.on_loss(guard.observe)
         metrics.on_loss(skipped.observe_loss)
         hooks: list[StepHook] = [metrics, skipped]
-        if not isinstance(agent, Guest):  # whose steps are never done again within a launch
+        # A guest's steps are never done again within a launch, and an actor's get new rollouts.
+        if not (isinstance(agent, Guest) or agent.spec.ray):
             hooks.append(StepFingerprints(agent.page, state, metrics, step))
         modules = [entry.module for entry in state.entries if isinstance(entry, ModuleHandler)]
         hooks += [timer, FlopsEstimator(agent, timer, modules, self._workload)]

@@ -147,6 +147,14 @@ class Rl(msgspec.Struct, kw_only=True):
     logprob_gap: Mean | None
 
 
+class ActorTime(msgspec.Struct):
+    """The time that an actor of one class has spent in calls, on average."""
+
+    seconds: float
+    calls: dict[str, float]
+    """By method. Calls of different methods may overlap."""
+
+
 class Summary(msgspec.Struct, kw_only=True):
     """The whole report."""
 
@@ -162,6 +170,8 @@ class Summary(msgspec.Struct, kw_only=True):
     tokens: Tokens | None = None
     seconds: dict[str, float]
     phases: dict[str, float]
+    actors: dict[str, ActorTime] | None = None
+    """By class, in a Ray job."""
     snapshot_stall_seconds: float
     profile: Profile | None = None
     cost: Cost

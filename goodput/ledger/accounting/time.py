@@ -17,7 +17,7 @@ from goodput.ledger.accounting.history import AttemptRecord, RunHistory, warm_up
 from goodput.ledger.accounting.incidents import IncidentCosts, attempt_of
 from goodput.ledger.accounting.nodes import GpuTime, NodeTimes, cost
 from goodput.ledger.accounting.roles import RlMetrics, merge, rl, sum_by_name
-from goodput.ledger.accounting.summary import Cost, Goodput, Rl, Steps, Summary
+from goodput.ledger.accounting.summary import ActorTime, Cost, Goodput, Rl, Steps, Summary
 from goodput.ledger.accounting.work import Totals, Work, profile, work_totals
 
 CATEGORIES = (
@@ -71,6 +71,7 @@ class TimeAccounting:
         self.history = RunHistory()
         self.pace = LongestWaits()
         self.phases: dict[str, float] = {}
+        self.actors: dict[str, ActorTime] = {}
         self.tallies = RlMetrics()
         self.roles: list[str] = []
         self.replicas: dict[str, dict[int, TimeAccounting]] = {}
@@ -123,6 +124,8 @@ class TimeAccounting:
 
     def _apply_rare(self, event: events.Event, time: float) -> None:
         match event:
+            case events.Called():
+                self._called(event)
             case events.Waiting():
                 self._switch(time, "waiting")
             case events.AttemptStarted():
@@ -208,6 +211,7 @@ class TimeAccounting:
             tokens=self.work.tokens(),
             seconds=seconds,
             phases=dict(self.phases),
+            actors=copy.deepcopy(self.actors) or None,
             snapshot_stall_seconds=self.snapshot_stall_seconds,
             profile=profile(self.profiled, goodput.program) if self.profiled else None,
             cost=self.cost(),
@@ -292,6 +296,13 @@ class TimeAccounting:
         for incident in filter(None, (self.incident_costs.lost_work_incident, self.incident_costs.restarted)):
             incident.restored_from = event.source
         self.incident_costs.lost_work_incident = None
+
+    def _called(self, event: events.Called) -> None:
+        for name, calls in event.seconds.items():
+            actor = self.actors.setdefault(name, ActorTime(0.0, {}))
+            actor.seconds += calls.get("", 0.0)
+            for call in filter(None, calls):
+                actor.calls[call] = actor.calls.get(call, 0.0) + calls[call]
 
     def _worked(self, event: events.Worked, time: float) -> None:
         self._advance(time - event.seconds, self._default_category)

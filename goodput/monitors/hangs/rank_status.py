@@ -46,12 +46,13 @@ class _SpyFrame(msgspec.Struct):
 class _SpyThread(msgspec.Struct):
     pid: int
     frames: list[_SpyFrame]
+    thread_id: int | None = None
     os_thread_id: int | None = None
     thread_name: str | None = None
 
 
-def parse_py_spy(output: str | bytes) -> list[Frame]:
-    """The main thread's frames, innermost first, from `py-spy dump --json`. Empty if it shows none."""
+def parse_py_spy(output: str | bytes, thread: int = 0) -> list[Frame]:
+    """That thread's frames or the main one's, innermost first, from `py-spy dump --json`. Empty if it shows none."""
     try:
         threads = msgspec.json.decode(output, type=list[_SpyThread])
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -59,6 +60,7 @@ def parse_py_spy(output: str | bytes) -> list[Frame]:
         return []
     # With --nonblocking py-spy may know neither ids nor names. It lists the oldest thread last.
     named = (t for t in threads if t.os_thread_id == t.pid or t.thread_name == "MainThread")
+    named = (t for t in threads if t.thread_id == thread) if thread else named
     main = next(named, threads[-1] if threads else None)
     return [Frame(frame.filename, frame.line, frame.name) for frame in main.frames] if main else []
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from goodput.harness.protocol.reports import WorkerFailed
 from goodput.harness.protocol.worker import Raised
 from goodput.monitors.signatures import Finding, Signatures, looks_transient, signal_finding
 
@@ -39,6 +40,23 @@ class FailureCause(NamedTuple):
     evidence: list[str]
     is_transient: bool
     """It looks like an outage elsewhere, which will pass."""
+
+    def report(
+        self, attempt: int, rank: int, at: float, step: int | None, raised: Raised | None, *, shown: bool
+    ) -> WorkerFailed:
+        return WorkerFailed(
+            attempt=attempt,
+            rank=rank,
+            at=at,
+            step=step,
+            finding=self.finding,
+            what=self.what,
+            signature=self.signature,
+            traceback=raised.traceback if raised else "",
+            shown=shown,
+            evidence=self.evidence,
+            is_transient=self.is_transient,
+        )
 
 
 def not_survived(earlier: str, latest: str) -> str:

@@ -30,7 +30,7 @@ from goodput.harness.control.context import RunContext
 from goodput.harness.process.fork_server.manager import ForkServerManager
 from goodput.harness.process.processes import Processes, spawn_request
 from goodput.harness.protocol.commands import StartWorkers
-from goodput.harness.protocol.reports import Progress, WorkerEventReport, WorkerExited, WorkerFailed
+from goodput.harness.protocol.reports import Progress, WorkerEventReport, WorkerExited
 from goodput.harness.protocol.steps import StepAggregator
 from goodput.harness.protocol.worker import (
     DRILL_VARIABLE,
@@ -85,6 +85,48 @@ class NodeResources:
     fork_servers: ForkServerManager | None
     role_context: RoleContext | None
     compiler_caches: CompilerCaches
+
+
+def worker_spec(
+    node: NodeResources, job: Job, start: StartWorkers, rank: int, buffers: SnapshotBufferConfig
+) -> WorkerSpec:
+    """As for a node's only worker, in a new process."""
+    return WorkerSpec(
+        program=job.program,
+        log=None,
+        node=node.run.node,
+        agent_pid=os.getpid(),
+        run_dir=str(node.run.run_dir.path),
+        set_up_record=str(node.run.run_dir.set_up(rank)),
+        attempt=start.attempt,
+        epoch=start.epoch,
+        secret=node.run.job_key.value,
+        ticket=own_ticket(),
+        source=start.source,
+        had_steps=start.had_steps,
+        finished_attempts=start.finished_attempts,
+        counter_offset=start.counter_offset,
+        script_saved=start.script_saved,
+        own_wins_after=None if start.is_standby else start.own_wins_after,
+        buffers=buffers,
+        fixed_interval=job.settings.snapshot_every is not None,
+        flops_per_step=job.settings.flops_per_step,
+        peak_flops=job.settings.peak_flops,
+        measured_peak=start.measured_peak,
+        compare_replicas=job.settings.compare_replicas,
+        watches_loss=job.settings.loss_spike != "ignore" and job.replica is None,
+        first_loss=start.first_loss,
+        skipped=start.skipped,
+        auto_attach=job.settings.auto_attach,
+        new_hyperparameters=job.settings.hyperparameters == "new",
+        checkpoints=str(node.run.checkpoints.path),
+        history=f"{node.run.run_id}-{start.origin}",
+        rollbacks=start.rollbacks,
+        role_context=node.role_context,
+        drill=node.environment.get(DRILL_VARIABLE) if job.replica is None else None,
+        set_up=start.set_up if start.swaps_groups else None,
+        is_standby=start.is_standby,
+    )
 
 
 class WorkerGroup:
@@ -221,44 +263,13 @@ class WorkerGroup:
         handover = NextAttemptIO(
             {name: environment[name] for name in _OF_AN_ATTEMPT}, (stdout.workers_end, stderr.workers_end)
         )
-        spec = WorkerSpec(
+        spec = msgspec.structs.replace(
+            worker_spec(node, self._job, start, rank, buffers),
             program=self._program(local_rank),
-            node=node.run.node,
             local_rank=local_rank,
             local_world_size=len(self._environments),
-            agent_pid=os.getpid(),
-            run_dir=str(node.run.run_dir.path),
-            set_up_record=str(node.run.run_dir.set_up(rank)),
-            attempt=start.attempt,
-            epoch=start.epoch,
-            secret=node.run.job_key.value,
-            ticket=own_ticket(),
-            source=start.source,
-            had_steps=start.had_steps,
-            finished_attempts=start.finished_attempts,
-            counter_offset=start.counter_offset,
-            script_saved=start.script_saved,
-            own_wins_after=None if start.is_standby else start.own_wins_after,
-            buffers=buffers,
-            fixed_interval=self._job.settings.snapshot_every is not None,
             log=None if redirect else str(log),
             expected_environment=node.fork_servers.expected_environment(local_rank) if node.fork_servers else None,
-            flops_per_step=self._job.settings.flops_per_step,
-            peak_flops=self._job.settings.peak_flops,
-            measured_peak=start.measured_peak,
-            compare_replicas=self._job.settings.compare_replicas,
-            watches_loss=self._job.settings.loss_spike != "ignore" and self._job.replica is None,
-            first_loss=start.first_loss,
-            skipped=start.skipped,
-            auto_attach=self._job.settings.auto_attach,
-            new_hyperparameters=self._job.settings.hyperparameters == "new",
-            checkpoints=str(node.run.checkpoints.path),
-            history=f"{node.run.run_id}-{start.origin}",
-            rollbacks=start.rollbacks,
-            role_context=node.role_context,
-            drill=node.environment.get(DRILL_VARIABLE) if self._job.replica is None else None,
-            set_up=start.set_up if start.swaps_groups else None,
-            is_standby=start.is_standby,
             handover=handover if self._pool.has(rank) else None,
         )
         duty = WorkerAssignment(spec, self._job.command, stdout, stderr, self._on_worker_event, self._exited)
@@ -350,21 +361,7 @@ class WorkerGroup:
         )
         cause = find_cause(evidence, self._node.signatures)
         worker.failed(is_exiting=raised is not None and cause.finding.causality != "symptom")
-        self._report(
-            WorkerFailed(
-                attempt=self.start.attempt,
-                rank=worker.rank,
-                at=at,
-                step=worker.step,
-                finding=cause.finding,
-                what=cause.what,
-                signature=cause.signature,
-                traceback=raised.traceback if raised else "",
-                shown=shown,
-                evidence=cause.evidence,
-                is_transient=cause.is_transient,
-            )
-        )
+        self._report(cause.report(self.start.attempt, worker.rank, at, worker.step, raised, shown=shown))
 
 
 def _recorded_error(path: Path, at: float) -> Raised | None:

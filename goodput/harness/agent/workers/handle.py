@@ -69,6 +69,13 @@ class WorkerHandle:
         self.page.reset()
         self._assign(duty)
 
+    def seat(self, rank: int, spec: WorkerSpec) -> None:
+        """For a process that was started before its rank was known, and has parked until it is."""
+        self.rank = rank
+        self.spec = spec
+        (self.folder / protocol.SPEC).write_bytes(msgspec.json.encode(spec))
+        self.page.fields.state = WorkerState.TRAINING
+
     def unpark(self) -> None:
         self._handed_over = [self.stdout.workers_end, self.stderr.workers_end]
         self.page.fields.state = WorkerState.LEAVING

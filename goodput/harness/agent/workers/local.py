@@ -156,13 +156,7 @@ class LocalWorkers:
             await self.gpus.wait_until_free(self._pool.unkillable, [each.gpu for each in self._pool.parked])
         self._remake_if_swept()
         run_in_daemon_thread(lambda: prune_logs(self._resources.run.run_dir, command.attempt, command.group_rank))
-        tier = setup.tier
-        budget = setup.budget
-        copies = COPY_SLOTS * job.clustered
-        buffers = SnapshotBufferConfig(
-            str(tier.path), str(tier.overflow), budget.limit // workers, job.slots, copies, budget
-        )
-        self._group = WorkerGroup(self._resources, job, command, environments, logs, buffers, report)
+        self._group = WorkerGroup(self._resources, job, command, environments, logs, self._buffers(workers), report)
         return await self._group.launch()
 
     async def until_parked(self) -> NotRecoverable | None:
@@ -257,6 +251,14 @@ class LocalWorkers:
     def _workers(self) -> list[WorkerHandle]:
         return group.workers if (group := self._group) else []
 
+    def _buffers(self, workers: int) -> SnapshotBufferConfig:
+        tier = self._setup.tier
+        budget = self._setup.budget
+        copies = COPY_SLOTS * self._job.clustered
+        return SnapshotBufferConfig(
+            str(tier.path), str(tier.overflow), budget.limit // workers, self._job.slots, copies, budget
+        )
+
     async def _fetch_set_up(self, command: commands.StartWorkers, ranks: range) -> None:
         """A rehearsal needs the records of these ranks, which another node may have made."""
         run_dir = self._resources.run.run_dir
@@ -283,9 +285,12 @@ class LocalWorkers:
             if self.gpus.has_found_more():
                 self._reporter.send(GpusDetected(self.gpus.count))
             self._setup.kernel_log.poll()
-            if self._group:
-                self._group.tick(now())
+            self._follow_workers()
             self._remake_if_swept()
+
+    def _follow_workers(self) -> None:
+        if self._group:
+            self._group.tick(now())
 
     def _remake_if_swept(self) -> None:
         with ignoring(OSError, UsageError):
@@ -320,6 +325,24 @@ class LocalWorkers:
     def _warn(self, text: str) -> None:
         self._reporter.send(WorkerEventReport(-1, -1, Warned(text)))
 
+    @property
+    def _is_first_node(self) -> bool:
+        return self._group is not None and self._group.start.group_rank == 0
+
+    def _example_environment(self) -> dict[str, str]:
+        example = commands.StartWorkers(
+            attempt=0,
+            restart_count=0,
+            group_rank=0,
+            group_world_size=1,
+            first_rank=0,
+            world_size=self._job.config.nproc_per_node,
+            master=(socket.gethostname(), 0),
+            set_up=SetUp(0, b""),
+            swaps_groups=self._job.restarts_in_place,
+        )
+        return worker_environment(self._setup.environment, self._job.config, example, 0)
+
     def _make_fork_servers(self, processes: Processes) -> ForkServerManager | None:
         job = self._job
         cache = self._setup.plan_cache
@@ -327,24 +350,11 @@ class LocalWorkers:
         if cache is None or job.program is None:
             return None
         # The server has every variable that a worker has, so that a module which reads one is seen to.
-        example = commands.StartWorkers(
-            attempt=0,
-            restart_count=0,
-            group_rank=0,
-            group_world_size=1,
-            first_rank=0,
-            world_size=workers,
-            master=(socket.gethostname(), 0),
-            set_up=SetUp(0, b""),
-            swaps_groups=job.restarts_in_place,
-        )
-        environment = dict.fromkeys(PER_WORKER, "") | worker_environment(
-            self._setup.environment, job.config, example, 0
-        )
+        environment = dict.fromkeys(PER_WORKER, "") | self._example_environment()
         varying = ["CUDA_VISIBLE_DEVICES"] if job.config.virtual_local_rank else []
 
         def keep(plan: PreloadPlan) -> None:
-            if self._group and self._group.start.group_rank == 0:
+            if self._is_first_node:
                 run_in_daemon_thread(lambda: cache.write(plan))
 
         servers = ForkServers(processes, job.program, environment)

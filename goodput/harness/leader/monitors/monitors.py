@@ -10,6 +10,7 @@ from goodput.harness.control.agents import AgentConnections
 from goodput.harness.leader.attempt_log import AttemptRecorder
 from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
 from goodput.harness.leader.context import LeaderContext
+from goodput.harness.leader.monitors.actors import ActorMonitor
 from goodput.harness.leader.monitors.corruption import CorruptionDetector
 from goodput.harness.leader.monitors.hangs import HangMonitor
 from goodput.harness.leader.monitors.profiling import ProfileMonitor
@@ -85,7 +86,11 @@ class Monitors:
         self.corruption = CorruptionDetector(context, checkpoints, history.replicas, assignment, attempt)
         self.resume = ResumeCheck(context, checkpoints, history.steps, assignment, attempt)
         self.profiling = ProfileMonitor(context, history.regressions, assignment)
-        self._hangs = HangMonitor(history.timeouts, collect, assignment.node_of, context.incidents)
+        self.hangs: HangMonitor | ActorMonitor = HangMonitor(
+            history.timeouts, collect, assignment.node_of, context.incidents
+        )
+        if context.job.settings.ray:
+            self.hangs = ActorMonitor(history.timeouts, context.agents, assignment.nodes, context.incidents)
         self._stragglers = StragglerMonitor(
             history.step_times[assignment.world_size], collect, self._straggler_changed, context.incidents.warn
         )
@@ -99,7 +104,9 @@ class Monitors:
     def start(self) -> None:
         if self._context.job.has_guests:  # these monitors look into the workers' processes
             return
-        work = [self._watch_for_hang, self.profiling.follow_regressions]
+        work = [self._watch_for_hang]
+        if not self._context.job.settings.ray:  # whose steps differ with their rollouts
+            work.append(self.profiling.follow_regressions)
         if self._assignment.world_size > 1 and self._context.job.settings.stragglers == "auto":
             work.append(self._stragglers.run)
         self._tasks = [create_task(self._guard(each)) for each in work]
@@ -110,13 +117,13 @@ class Monitors:
             task.cancel()
 
     def observe(self, rows: Sequence[StepRecord]) -> None:
-        for monitor in (self._hangs, self._stragglers, self.profiling):
+        for monitor in (self.hangs, self._stragglers, self.profiling):
             monitor.observe(rows)
 
     def handle_worker_event(self, rank: int, event: worker.WorkerEvent) -> None:
         match event:
             case worker.Restored():
-                self._hangs.expect_steps()
+                self.hangs.expect_steps()
             case worker.SnapshotTaken():
                 self.corruption.validate_snapshot(rank, event)
             case worker.NonFiniteLoss(step, reason):
@@ -146,7 +153,7 @@ class Monitors:
             self._context.incidents.warn(f"a monitor has failed, and training goes on without it: {error!r}")
 
     async def _watch_for_hang(self) -> None:
-        self.hang = await self._hangs.until_hung()
+        self.hang = await self.hangs.until_hung()
         self._context.agents.changes.notify()
 
     async def _straggler_changed(self, found: Straggler | None, is_new: bool) -> None:

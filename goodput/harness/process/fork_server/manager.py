@@ -171,6 +171,10 @@ class ForkServerManager:
         self._skip(self._shared, plan.skipped)
         self._catch_up()
 
+    def vary(self, variables: Iterable[str]) -> None:
+        """These have turned out to differ between workers. A server that has read one is replaced."""
+        self._varying.update(variables)
+
     def expected_environment(self, local_rank: int) -> EnvironmentChanges | None:
         given = self._given.when_ready  # first, since it is what the server's imports were made for
         expected = given[local_rank] if local_rank < len(given) else self._imports[local_rank].when_ready
@@ -199,7 +203,7 @@ class ForkServerManager:
 
     async def assign(self, environments: Sequence[Mapping[str, str]], *, cold: bool) -> list[HelperClient | None]:
         """For each worker, the server that has the most for it at this moment. None means a cold start."""
-        fixed = [{name: each[name] for name in PER_RANK} for each in environments]
+        fixed = [{name: each[name] for name in PER_RANK & each.keys()} for each in environments]
         if fixed != [pool.fixed for pool in self._ranks]:
             self._ranks = [_Pool(each) for each in fixed]
         self._in_use = chosen = [None if cold else pool.server or self._shared.server for pool in self._ranks]
@@ -251,7 +255,7 @@ class ForkServerManager:
 
     async def _advance_ranks(self, plan: PreloadPlan) -> None:
         incurable = {name: unsafe for name, unsafe in plan.skipped.items() if unsafe.variable not in PER_RANK}
-        if incurable != plan.skipped:
+        if incurable != plan.skipped and all(pool.fixed for pool in self._ranks):
             for pool in self._ranks:
                 pool.skipped = incurable | pool.skipped
             await asyncio.gather(*(self._advance(pool, plan) for pool in self._ranks))

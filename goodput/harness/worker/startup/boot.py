@@ -13,7 +13,7 @@ from time import monotonic
 from goodput.config.program import Program, script_argv, script_path_entry
 from goodput.errors import EXIT_STOPPED
 from goodput.harness.protocol import worker as protocol
-from goodput.harness.protocol.imports import environment_changes, is_same_value
+from goodput.harness.protocol.imports import environment_changes, stale_variable
 from goodput.harness.protocol.worker import PreloadStale
 from goodput.harness.worker import exit_status, in_place, raised
 from goodput.harness.worker.agent_client import AgentClient, agent_client
@@ -28,8 +28,14 @@ from goodput.utils.imports import after_import
 def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], bool] | None = None) -> None:
     """`matters` is given in a warm worker: it says which variables the preloaded modules depend on."""
     agent = agent_client()
-    assert agent is not None and agent.spec.program is not None
-    _observe(agent, dict(launch_environment), matters)
+    assert agent is not None
+    launch = dict(launch_environment)
+    tracer = _observe(agent, launch, matters)
+    if agent.spec.ray:
+        from goodput.integrations.ray import startup
+
+        startup.prepare(agent, launch, tracer, matters)
+    assert agent.spec.program is not None
     try:
         _run_program(agent, agent.spec.program)
         _note_end(agent)
@@ -83,7 +89,8 @@ def _run_as_main(program: Program) -> None:
         exec(code or "", namespace)
 
 
-def _observe(agent: AgentClient, launch: Mapping[str, str], matters: Callable[[str], bool] | None) -> None:
+def _observe(agent: AgentClient, launch: Mapping[str, str], matters: Callable[[str], bool] | None) -> ImportTracer:
+    is_actor = agent.spec.ray is not None and not agent.spec.ray.is_driver
     started = monotonic()
     hooked = False
     own_checkpoints = OwnCheckpoints(agent)
@@ -105,13 +112,11 @@ def _observe(agent: AgentClient, launch: Mapping[str, str], matters: Callable[[s
         hook_torch()
 
     def on_ready() -> None:
-        now = environment_changes(launch, os.environ)
-        expected = agent.spec.expected_environment
-        if matters and expected is not None:
-            for name in filter(matters, now.keys() | expected.keys()):
-                if not is_same_value(now.get(name, ""), expected.get(name, "")):
-                    agent.send(PreloadStale(name))
-                    os._exit(1)
+        if variable := stale_variable(
+            agent.spec.expected_environment, environment_changes(launch, os.environ), matters
+        ):
+            agent.send(PreloadStale(variable))
+            os._exit(1)
         if main := vars(sys.modules["__main__"]).get("__file__"):  # of a module; a script's has been read
             sources.add("__main__", main)
         tracer.ready(sources.patched_imports())
@@ -119,16 +124,18 @@ def _observe(agent: AgentClient, launch: Mapping[str, str], matters: Callable[[s
 
     tracer = ImportTracer(agent.folder / protocol.IMPORTS, launch, on_import)
     sys.meta_path.insert(0, tracer)
-    agent.when_ready(on_ready)
-    start_sampling(agent)
+    if not is_actor:  # whose script is Ray's, and which may never take a step
+        agent.when_ready(on_ready)
+        start_sampling(agent)
     hook_torch()
     Loggers(agent).watch()
     CompiledFiles(agent).watch()
-    if agent.spec.auto_attach:
+    if agent.spec.auto_attach and not is_actor:
         from goodput.integrations import auto_attach
 
         auto_attach.watch(agent)
     after_import("torch", lambda: _torch_imported(agent))
+    return tracer
 
 
 def _torch_imported(agent: AgentClient) -> None:
@@ -140,7 +147,8 @@ def _torch_imported(agent: AgentClient) -> None:
 
 
 def _note_failure(agent: AgentClient, error: BaseException) -> None:
-    if os.getpid() == agent.pid:  # else a child that the script forked has fallen out of it
+    # Else a child that the script forked has fallen out of it. Ray's workers end in this way when they are told to.
+    if os.getpid() == agent.pid and not (agent.spec.ray and not agent.spec.ray.is_driver):
         agent.page.fields.recoverable = False
         exit_status.note_failure()
         raised.report(agent, error)

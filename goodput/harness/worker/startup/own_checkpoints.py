@@ -130,7 +130,7 @@ class OwnCheckpoints:
             if found is None:
                 return
             file = found
-        elif saved.rank != int(os.environ["RANK"]):
+        elif saved.rank != int(os.environ.get("RANK", "0")):
             return
         self._agent.send(StartedOver(file))
         if saved.protected:

@@ -1,0 +1,226 @@
+"""Restart a group of trainers behind the driver's handles, and do the broken call again.
+
+The driver decides when a call has happened: only once every rank has answered. After a failure the agents end all
+the ranks, and Ray starts new ones under the same handles. The driver then repeats their set-up, has them restore the
+last step's snapshot, and repeats the updates since. That snapshot has the driver's own state too.
+"""
+
+import functools
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import ray
+
+from goodput.errors import StateError
+from goodput.harness.protocol.worker import NotRecoverable
+from goodput.harness.worker.agent_client import AgentClient
+from goodput.integrations.adapters import Stateful
+from goodput.integrations.ray import calls, private
+from goodput.run import FrameworkRun, OwnState, attach_framework, replicated
+
+T = TypeVar("T")
+Submit = Callable[[], list[Any]]
+"""Sends one call to the ranks, and returns the references to their answers."""
+_POLL = 0.005
+
+
+class Profile(NamedTuple):
+    """All that is known of a framework's trainers. Calls are matched by the ends of their names."""
+
+    actor: str
+    """The name of their class."""
+    state: Callable[[Any], Mapping[str, Any]]
+    """What an actor has to attach."""
+    set_up: str
+    """The calls that build that state. New ranks get them again."""
+    updates: str
+    """The calls that change it. New ranks get those since the last snapshot again."""
+    unrepeatable: str
+    """The calls that take in other actors, which would be left half-way. A failure in one restarts the whole job."""
+
+
+class _BrokenCallError(Exception):
+    pass
+
+
+def make_restartable(profile: Profile) -> None:
+    """Have Ray start such actors again, without repeating their calls."""
+    remote: Any = ray.remote
+
+    @functools.wraps(remote)
+    def remote_and_restartable(*args: Any, **options: Any) -> Any:
+        if not args:
+            return lambda target: remote_and_restartable(target, **options)
+        if getattr(args[0], "__name__", None) == profile.actor:
+            options |= {"max_restarts": -1, "max_task_retries": 0}
+        return remote(**options)(*args) if options else remote(*args)
+
+    ray.remote = remote_and_restartable
+
+
+class TrainerGroup:
+    """The driver's side. `is_kept` is False if the ranks keep something that new ones could not take over."""
+
+    def __init__(self, agent: AgentClient, profile: Profile, *, is_kept: bool) -> None:
+        self._agent = agent
+        self._profile = profile
+        self._is_kept = is_kept
+        self._handles: list[Any] = []
+        self._set_up: list[Submit] = []
+        self._updates: list[Submit] = []
+        self._attempt: int | None = None
+        """That of the ranks, once they have attached."""
+        self._step = 0
+        """Of their newest snapshot."""
+
+    def call(self, handles: Sequence[Any], name: str, submit: Submit) -> list[Any]:
+        """Every call of a group goes through here. One of the trainers' returns only when all of them have answered."""
+        if not handles or private.class_name(handles[0]) != self._profile.actor:
+            return submit()
+        if self._handles and self._handles != list(handles):
+            raise StateError("--auto-attach can save one group of trainers, and this job has several")
+        self._handles = list(handles)
+        answers = self._with_recovery(lambda: _all_answered(submit())) if self._recovers else submit()
+        if re.search(f"({self._profile.set_up})$", name):
+            self._set_up.append(submit)
+        elif re.search(f"({self._profile.updates})$", name) and self._recovers:
+            self._updates.append(submit)
+        return answers
+
+    def attach(self, own_step: int) -> tuple[int, dict[str, Any] | None]:
+        """Returns the step, and the driver's state unless the ranks keep what the framework has loaded."""
+        answers = ray.get(self._on_each(_attach, self._profile, own_step, self._is_kept))
+        self._attempt, self._step, state = answers[0]
+        return self._step, state
+
+    def step_done(self, step: int, state: dict[str, Any], numbers: Mapping[str, float]) -> None:
+        """Take the snapshot of `step` steps, with the driver's `state`."""
+        self._run(_step_done, step, state, numbers)
+        self._step = step
+        self._updates = []
+
+    def finish(self) -> None:
+        """Returns when the last step is on storage."""
+        self._run(_finish)
+
+    @property
+    def _recovers(self) -> bool:
+        return self._is_kept and self._attempt is not None
+
+    def _on_each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return [handle.__ray_call__.remote(function, *args) for handle in self._handles]
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> None:
+        submit = functools.partial(self._on_each, function, *args)
+        ray.get(self._with_recovery(lambda: _all_answered(submit())) if self._recovers else submit())
+
+    def _with_recovery(self, work: Callable[[], T]) -> T:
+        """The leader decides how often. If it gives up on the trainers, it ends the driver too."""
+        is_broken = False
+        while True:
+            try:
+                if is_broken:
+                    self._recover()
+                return work()
+            except _BrokenCallError:
+                is_broken = True
+
+    def _recover(self) -> None:
+        assert self._attempt is not None
+        while len(attempts := set(self._attempts())) != 1 or min(attempts) <= self._attempt:
+            time.sleep(_POLL)
+        self._attempt = min(attempts)
+        _all_answered(self._on_each(_accept_calls, self._attempt))
+        for submit in self._set_up:
+            _all_answered(submit())
+        _, step, _ = ray.get(_all_answered(self._on_each(_attach, self._profile, 0, True)))[0]
+        if step == self._step:
+            for submit in self._updates:
+                _all_answered(submit())
+        elif step != self._step + 1:  # which is the snapshot that the broken call was taking
+            reason = f"the driver is past step {self._step}, and their newest snapshot is of step {step}"
+            self._agent.send(NotRecoverable(reason, ends_attempt=True))
+            raise _BrokenCallError
+
+    def _attempts(self) -> list[int]:
+        try:
+            return list(ray.get(_all_answered(self._on_each(_own_attempt))))
+        except _BrokenCallError:
+            return []
+
+
+def _all_answered(answers: list[Any]) -> list[Any]:
+    """It raises at the first error, since the other ranks may then wait for ever."""
+    waiting = list(answers)
+    while waiting:
+        done, waiting = ray.wait(waiting)
+        if waiting:
+            more, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0)
+            done += more
+        try:
+            ray.get(done)
+        except ray.exceptions.RayError as error:
+            raise _BrokenCallError from error
+    return answers
+
+
+# The rest runs in the ranks.
+
+
+class _Rank(NamedTuple):
+    run: FrameworkRun
+    driver: list[dict[str, Any] | None]
+
+
+_ranks: list[_Rank] = []
+
+
+def _own_attempt(_: object) -> int:
+    return calls.own_watch().agent.spec.attempt
+
+
+def _accept_calls(_: object, attempt: int) -> None:
+    if _own_attempt(None) != attempt:
+        raise calls.RestartedError
+    calls.own_watch().needs_set_up = False
+
+
+def _attach(actor: object, profile: Profile, own_step: int, is_kept: bool) -> tuple[int, int, dict[str, Any] | None]:
+    watch = _checked_watch()
+    driver: list[dict[str, Any] | None] = [None]
+    state = {**profile.state(actor), "driver": replicated(Stateful(lambda: {"state": driver[0]}, _into(driver)))}
+    run = attach_framework(state, OwnState(own_step, lambda: own_step), overlap=False)
+    run.restore_generators()
+    _ranks.append(_Rank(run, driver))
+    watch.unrepeatable = re.compile(f"({profile.unrepeatable})$").search
+    watch.agent.page.fields.recoverable = is_kept
+    return watch.agent.spec.attempt, run.step, driver[0]
+
+
+def _into(driver: list[dict[str, Any] | None]) -> Callable[[dict[str, Any]], None]:
+    return lambda stored: driver.__setitem__(0, stored["state"])
+
+
+def _step_done(_: object, step: int, state: dict[str, Any], numbers: Mapping[str, float]) -> None:
+    watch = _checked_watch()
+    run, driver = _ranks[0]
+    driver[0] = state
+    if watch.actor and not watch.actor.rank and run.step < step:
+        run.record(**numbers)
+    try:
+        run.reached(step)
+    except SystemExit:  # the job stops at this step, and the driver must not hear of that as a failure
+        time.sleep(3600)
+
+
+def _finish(_: object) -> None:
+    _checked_watch()
+    _ranks[0].run.finish()
+
+
+def _checked_watch() -> calls.ActorWatch:
+    if (watch := calls.own_watch()).needs_set_up:
+        raise calls.RestartedError
+    return watch
