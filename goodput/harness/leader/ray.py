@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from goodput.harness.leader.monitors.actors import ActorMonitor
 from goodput.harness.leader.monitors.monitors import MonitorHistory
 from goodput.harness.leader.node_pool import REQUEST_TIMEOUT, NodePool, RankAssignment
 from goodput.harness.protocol import commands, reports, worker
-from goodput.harness.protocol.actors import RAY_FAILED, Fate
+from goodput.harness.protocol.actors import RAY_FAILED, CallSeconds, Fate
 from goodput.harness.protocol.commands import Survivors
 from goodput.harness.protocol.reports import ActorReport, WorkerFailed
 from goodput.harness.protocol.worker import FromMemory, SetUp, Source
@@ -77,7 +77,7 @@ class RayAttempt(Attempt):
         self._lost: list[WorkerFailed] = []
         """Deaths that the framework may yet mend."""
         self._has_profile = False
-        self._seconds: dict[str, Counter[str]] = defaultdict(Counter)
+        self._seconds = CallSeconds()
         self._actors: dict[str, dict[str, int]] = {}
         self._calls_recorded = began
 
@@ -100,8 +100,7 @@ class RayAttempt(Attempt):
             return
         if isinstance(report, reports.CallsTimed):
             self._actors[agent.name] = report.actors
-            for name, seconds in report.seconds.items():
-                self._seconds[name].update(seconds)  # type: ignore[arg-type]
+            self._seconds.add(report.seconds)
         elif isinstance(report, ActorReport):
             self._handle_actor(agent, report)
 
@@ -159,7 +158,8 @@ class RayAttempt(Attempt):
         """Without a profile, only what the job does next shows whether it can do without an actor."""
         failure = replace(report, rank=len(self._failed), at=agent.on_our_clock(report.at), step=self.step)
         self._failed[failure.rank] = agent.name, told
-        if told.fate is None or told.actor.is_trainer or (self._has_profile and told.fate is Fate.LOST):
+        is_fatal = told.fate is Fate.LOST and (self._has_profile or bool(self._failures))
+        if told.fate is None or told.actor.is_trainer or is_fatal:
             self._failures += [*self._lost, failure]
             self._lost = []
             return
@@ -191,9 +191,8 @@ class RayAttempt(Attempt):
         actors = sum(map(Counter, self._actors.values()), Counter[str]())
         means = {
             name: {call: round(seconds / max(actors[name], 1), 4) for call, seconds in calls.items()}
-            for name, calls in self._seconds.items()
+            for name, calls in self._seconds.take().items()
         }
-        self._seconds.clear()
         if means:
             self._context.ledger.record(Called(time=self._context.ledger.time(), seconds=means))
 
@@ -236,7 +235,7 @@ class RayRestarts(InPlaceRestarts):
         problem = self._problem
         self._problem = None
         self._only_trainers_failed = False
-        set_ups = {each and each.set_up for each in map(survivors.get, assignment.nodes)}
+        set_ups = {each.set_up if each else None for each in map(survivors.get, assignment.nodes)}
         if None in set_ups or len(set_ups) > 1:
             problem = (
                 problem or "an engine may have been left waiting for the trainers' weights, or another actor has failed"

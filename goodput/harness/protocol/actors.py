@@ -4,6 +4,7 @@ import ctypes
 import enum
 import mmap
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 
@@ -114,3 +115,22 @@ class CallTable:
             row = self._named[call] = self._rows[min(len(self._named), _ROWS - 1)]
             row.name = b"(further calls)" if is_full else call.encode()[: _NAME_BYTES - 1]
         return row
+
+
+class CallSeconds:
+    """Sums of the time in calls, by class and by method."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, dict[str, float]] = {}
+
+    def add(self, seconds: Mapping[str, Mapping[str, float]]) -> None:
+        for name, calls in seconds.items():
+            for call, each in calls.items():
+                sums = self._sums.setdefault(name, {})
+                sums[call] = sums.get(call, 0.0) + each
+
+    def take(self) -> dict[str, dict[str, float]]:
+        """All since the last time."""
+        sums = self._sums
+        self._sums = {}
+        return sums

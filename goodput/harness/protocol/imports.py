@@ -1,5 +1,6 @@
 """What a worker has imported, and the plan by which a fork server imports the same."""
 
+import os
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -24,6 +25,14 @@ class ImportRecord(msgspec.Struct, omit_defaults=True, frozen=True):
 def environment_changes(before: Mapping[str, str], after: Mapping[str, str]) -> EnvironmentChanges:
     removed: EnvironmentChanges = dict.fromkeys(before.keys() - after.keys())
     return removed | {name: value for name, value in after.items() if before.get(name) != value}
+
+
+def apply(environment: EnvironmentChanges) -> None:
+    for name, value in environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def is_same_value(value: str | None, expected: str | None) -> bool:

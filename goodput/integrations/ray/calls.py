@@ -80,8 +80,8 @@ class ActorWatch:
         """An actor may learn its rank in its constructor, or only from its process group."""
         if not self._name:
             return
-        context = ray.get_runtime_context()
-        actor_id = self.actor.id if self.actor else context.get_actor_id() or ""
+        actor_id = self.actor.id if self.actor else ray.get_runtime_context().get_actor_id() or ""
+        is_trainer = self._name in self._trainers
         place = _place()
         actor = Actor(
             name=self._name,
@@ -89,8 +89,8 @@ class ActorWatch:
             group=f"{self._name} {os.environ.get('MASTER_PORT', '')}" if place else actor_id,
             rank=place[0] if place else None,
             world_size=place[1] if place else 1,
-            is_trainer=self._name in self._trainers,
-            is_restarted=self.actor.is_restarted if self.actor else context.was_current_actor_reconstructed,
+            is_trainer=is_trainer,
+            is_restarted=self.actor.is_restarted if self.actor else is_trainer and private.was_restarted(actor_id),
         )
         if actor != self.actor:
             self.actor = actor
@@ -153,7 +153,7 @@ def watch(agent: AgentClient, trainers: Collection[str]) -> None:
     """Call once Ray is imported."""
     private.check()
     table = CallTable(agent.folder)
-    send = ray.actor.ActorMethod.remote
+    send: Any = ray.actor.ActorMethod.remote
 
     @functools.wraps(send)
     def note_and_send(method: Any, *args: Any, **kwargs: Any) -> Any:

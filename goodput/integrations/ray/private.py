@@ -29,7 +29,8 @@ def check() -> None:
 def start_node(own_ip: str, flags: list[str], stub: Path, *, needs_api_server: bool) -> str:
     """As `ray start`. Returns the address of the GCS.
 
-    Even with its dashboard and its usage reports off, that server asks the clouds' metadata addresses, and sends a report.
+    Even with the dashboard and usage reports off, the API server asks the clouds' metadata addresses,
+    and sends one report.
     """
     from ray._private import node, ray_constants
     from ray.scripts import scripts
@@ -57,7 +58,7 @@ def start_node(own_ip: str, flags: list[str], stub: Path, *, needs_api_server: b
 @functools.cache
 def _state(address: str) -> Any:
     from ray._private.state import GlobalState
-    from ray._raylet import GcsClientOptions
+    from ray._raylet import GcsClientOptions  # type: ignore[attr-defined]
 
     state = GlobalState()
     options = GcsClientOptions.create(address, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False)
@@ -83,6 +84,13 @@ def wrap_actor_methods(wrap: Callable[[str, Any], Any]) -> None:
 
     make = FunctionActorManager._make_actor_method_executor
     FunctionActorManager._make_actor_method_executor = lambda self, name, method: make(self, name, wrap(name, method))  # type: ignore[method-assign,assignment]
+
+
+def was_restarted(actor_id: str) -> bool:
+    """As `was_current_actor_reconstructed`, which warns that what it calls is deprecated."""
+    from ray._private.state import state
+
+    return bool(state.actor_table(actor_id)["NumRestarts"])
 
 
 def method_name(method: Any) -> str:

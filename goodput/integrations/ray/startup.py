@@ -12,13 +12,13 @@ from typing import Any
 from goodput.config.program import Program
 from goodput.errors import UsageError
 from goodput.harness.process import helper_command
-from goodput.harness.protocol.imports import environment_changes, stale_variable
+from goodput.harness.protocol.imports import apply, environment_changes, stale_variable
 from goodput.harness.protocol.worker import SPEC_VARIABLE, PreloadStale, Warned
 from goodput.harness.worker.agent_client import AgentClient
 from goodput.harness.worker.startup.nested_launchers import Handover
 from goodput.harness.worker.startup.tracing import ImportTracer
 from goodput.utils.imports import after_import
-from goodput.utils.log import ignoring
+from goodput.utils.log import ignoring, logger
 
 # For each framework with a profile: the module that has its loop, the profile's module, and its trainers' class.
 PROFILES = (("verl.trainer.ppo.v1.trainer_base", "goodput.integrations.ray.verl", "WorkerDict"),)
@@ -57,7 +57,12 @@ def _stay_through_set_up(
 
     If that would start this same interpreter again, the worker runs here. Otherwise it starts cold, through our entry.
     """
+    from goodput.integrations.ray.early_import import is_too_late_for
+
     execvp = os.execvp
+    # What a fork server's imports have set waits, so that it is not taken for part of the runtime environment.
+    of_imports = environment_changes(launch, os.environ)
+    apply(environment_changes(os.environ, launch))
 
     def run_worker(file: str, args: list[str]) -> None:
         from goodput.integrations.ray.private import WORKER_SCRIPT
@@ -70,10 +75,13 @@ def _stay_through_set_up(
         changes = environment_changes(launch, os.environ)
         if variable := stale_variable(agent.spec.expected_environment, changes, matters):
             agent.send(PreloadStale(variable))
-        is_read_at_start = any(name.startswith(("PYTHON", "LD_")) for name in changes)
-        if words[:at] == ["exec", sys.executable] and not (variable or is_read_at_start):
+        variable = variable or next(filter(is_too_late_for, changes), None)
+        if words[:at] == ["exec", sys.executable] and not variable:
             tracer.ready({})
+            apply({name: value for name, value in of_imports.items() if name not in changes})
             raise Handover(Program(words[at], False, list(map(os.fsencode, words[at + 1 :]))), {})
+        logger.debug("this worker starts cold, for %s", variable or words[:at])
+        agent.page.fields.pid = 0  # so that the new interpreter claims it
         os.environ[_SECOND_STAGE] = shlex.join(words[at:])
         interpreter = args[-1].partition(shlex.quote(words[at]))[0]
         execvp(file, [*args[:-1], interpreter + shlex.join(helper_command("worker", "ray")[2:])])

@@ -16,7 +16,7 @@ _NEEDED = "_load_checkpoint _fetch_one_gen_batch _submit_batch_to_rollout _reiss
 
 def trainer_state(actor: Any) -> dict[str, Any]:
     """The policy and the critic share an actor. The reference policy does not change, and comes from the set-up."""
-    state = {}
+    state: dict[str, Any] = {}
     for role, worker in actor.worker_dict.items():
         engine = getattr(getattr(worker, "actor", worker), "engine", None)
         if engine is not None and engine.optimizer is not None:
@@ -88,7 +88,7 @@ class Driver:
         self._prompts = Prompts(trainer)
         self._numbers: dict[str, float] = {}
         self._trained: set[str] = set()
-        hooks = {
+        hooks: dict[str, Any] = {
             "_load_checkpoint": self._resume,
             "_reissue_inflight_prompts": self._reissue,
             "step": self._step,

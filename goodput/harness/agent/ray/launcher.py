@@ -46,6 +46,7 @@ class ActorLauncher:
         own_package = replace(_PROGRAM, target="__main__")
         self.fork_servers = ForkServerManager(self._servers, own_package, 1, _PER_ACTOR, timeout, warn, lambda _: None)
         self._make_handle = make_handle
+        self._unlearnt: dict[WorkerHandle, list[ImportRecord]] = {}
         self._positions: dict[WorkerHandle, ImportRecord] = {}
         """The environment and the path in force at the end of what has been read of each one's imports."""
         self._first_runtime_env: EnvironmentChanges | None = None
@@ -55,15 +56,25 @@ class ActorLauncher:
         self._serving = create_task(asyncio.start_unix_server(self._serve, sock=listener, limit=_LONGEST_REQUEST))
 
     def learn(self, worker: WorkerHandle) -> None:
-        if not (lines := worker.read_imports()) or (position := self._positions.get(worker)) is None:
+        """Only from a worker that has stayed in its interpreter, which it shows by a record that it is ready."""
+        if worker not in self._unlearnt:
             return
-        self.fork_servers.learn(0, [position, *lines])
+        lines = self._unlearnt[worker]
+        lines += worker.read_imports()
+        if worker not in self._positions:
+            if not any(line.ready for line in lines):
+                return
+            self._positions[worker] = ImportRecord(environment={}, path=[])
+        position = self._positions[worker]
+        self._unlearnt[worker] = []
+        self.fork_servers.learn(0, lines and [position, *lines])
         for line in lines:
             environment = position.environment if line.environment is None else line.environment
             position = ImportRecord(environment=environment, path=line.path or position.path)
             if line.ready and environment is not None:
-                first = self._first_runtime_env = self._first_runtime_env or environment
-                self.fork_servers.vary(name for name, _ in first.items() ^ environment.items())
+                if self._first_runtime_env is None:
+                    self._first_runtime_env = environment
+                self.fork_servers.vary(name for name, _ in self._first_runtime_env.items() ^ environment.items())
         self._positions[worker] = position
 
     async def sweep(self, spared: Sequence[int]) -> list[int]:
@@ -90,10 +101,11 @@ class ActorLauncher:
     async def _start(self, worker: WorkerHandle, environment: dict[str, str], on_exit: Callable[[], None]) -> None:
         def exited(code: int) -> None:
             worker.exited(code)
+            self._unlearnt.pop(worker, None)
             self._positions.pop(worker, None)
             on_exit()
 
-        self._positions[worker] = ImportRecord(environment={}, path=[])
+        self._unlearnt[worker] = []
         request = spawn_request(
             helper_command("worker", "ray"), environment | {SPEC_VARIABLE: str(worker.folder)}, [1, 2]
         )

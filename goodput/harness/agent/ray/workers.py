@@ -8,6 +8,7 @@ import signal
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -28,7 +29,7 @@ from goodput.harness.agent.workers.local import LocalWorkers, NodeSetup
 from goodput.harness.control.context import RunContext
 from goodput.harness.control.network import Interface
 from goodput.harness.protocol import commands, reports, worker
-from goodput.harness.protocol.actors import RAY_FAILED, STUB_VARIABLE, Death, Fate
+from goodput.harness.protocol.actors import RAY_FAILED, STUB_VARIABLE, CallSeconds, Death, Fate
 from goodput.harness.protocol.commands import Address, StartWorkers
 from goodput.harness.protocol.reports import ActorReport, WorkerEventReport, WorkerFailed
 from goodput.harness.protocol.worker import SPEC_VARIABLE, RayContext, WorkerSpec
@@ -82,7 +83,7 @@ class RayWorkers(LocalWorkers):
         self._cluster = ""
         self._is_cluster_used = False
         self._numbers = itertools.count()
-        self._seconds: dict[str, Counter[str]] = defaultdict(Counter)
+        self._seconds = CallSeconds()
         self._timed_at = 0.0
         super().__init__(run, setup, interface, snapshots, reporter, guests)
         timeout = run.job.settings.startup_timeout
@@ -129,13 +130,13 @@ class RayWorkers(LocalWorkers):
                 return await self._lead(cluster)
             case commands.LeaveRay():
                 await self._end_job()
-                return await self._end_daemons()
+                await self._end_daemons()
             case commands.InspectActors(stacks):
                 return await self._inspect(stacks=stacks)
             case commands.SetSnapshotInterval() if self._seated:  # they take one at every step
                 return None
             case commands.SendSignal(number) if self._driver:
-                return self._launcher.signal(self._driver.handle, number)
+                self._launcher.signal(self._driver.handle, number)
             case commands.AwaitLeftovers(timeout):
                 return await self._launcher.leftovers([self._driver.handle] if self._driver else [], timeout)
             case commands.GetPreloadPlan() if self._fork_servers:
@@ -229,7 +230,7 @@ class RayWorkers(LocalWorkers):
         outbox.send(run_dir, log.parent)
         if command.is_in_place:
             first_log = run_dir.local / rank_log(command.set_up.attempt, 0)
-            run_in_daemon_thread(lambda: (log.parent.mkdir(parents=True, exist_ok=True), os.link(first_log, log)))
+            run_in_daemon_thread(lambda: _link(first_log, log))
             return True
         if self._fork_servers and command.restart_count == 0:
             await self._fork_servers.first_pass()
@@ -310,28 +311,25 @@ class RayWorkers(LocalWorkers):
     # What they say and do.
 
     def _follow_workers(self, *, is_last: bool = False) -> None:
-        processes = list(self._processes.values())
-        is_suspended = all([each.look() for each in processes]) and len(processes) > 1
+        processes = [each for each in self._processes.values() if each.handle.pid]
+        is_suspended = sum(each.look() for each in processes) == len(processes) > 1
         for process in processes:
             self._read(process)
             if is_suspended:
                 process.excuse()
             elif process.is_stopped and process.handle.pid:  # from here on it is a death, which Ray may mend
                 os.kill(process.handle.pid, signal.SIGKILL)
-        if self._report and self._attempt and self._seconds and (is_last or now() > self._timed_at + _TIME_CALLS_EVERY):
+        if self._report and self._attempt and (is_last or now() > self._timed_at + _TIME_CALLS_EVERY):
             self._timed_at = now()
             actors = Counter(each.actor.name for each in processes)
-            seconds = {name: dict(calls) for name, calls in self._seconds.items()}
-            self._seconds.clear()
-            self._report(reports.CallsTimed(self._attempt.attempt, seconds, dict(actors)))
+            self._report(reports.CallsTimed(self._attempt.attempt, self._seconds.take(), dict(actors)))
 
     def _read(self, process: RayProcess) -> None:
         handle = process.handle
         handle.read_events()
         if (rows := handle.page.read_rows()) and not process.actor.rank:
             self._tell(process.actor, reports.Progress(0, rows))
-        if seconds := process.new_seconds():
-            self._seconds[process.actor.name].update(seconds)  # type: ignore[arg-type]
+        self._seconds.add({process.actor.name: process.new_seconds()})
         if process is not self._driver:
             self._actors.learn(handle)
         elif self._fork_servers:
@@ -445,6 +443,12 @@ class RayWorkers(LocalWorkers):
             ]
 
         return [status for found in await asyncio.gather(*map(of_group, groups.values())) for status in found]
+
+
+def _link(file: Path, link: Path) -> None:
+    with ignoring(OSError):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.hardlink_to(file)
 
 
 def _joined(address: Address) -> str:

@@ -28,6 +28,7 @@ from goodput.harness.protocol.imports import (
     ImportGroup,
     PreloadPlan,
     UnsafeImport,
+    apply,
     environment_changes,
     is_same_value,
 )
@@ -176,14 +177,6 @@ class Preloader:
         if installed := all(map(_holds_installed_packages, folders)):
             self._headers |= {folder: _header(folder) for folder in folders - self._headers.keys()}
         return installed
-
-
-def apply(environment: EnvironmentChanges) -> None:
-    for name, value in environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 @functools.cache
