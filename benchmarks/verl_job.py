@@ -1,6 +1,7 @@
 """verl's own GRPO command on CPUs, with a tiny Llama. The tests share it."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -55,7 +56,9 @@ def prepare(folder: Path, prompts: int = 2048) -> dict[str, str]:
     ]
     pandas.DataFrame(rows).to_parquet(folder / "prompts.parquet")
     (folder / "out").mkdir(exist_ok=True)
-    path = [Path(sys.prefix, "extras/verl"), SCRIPTS, os.environ.get("PYTHONPATH")]
+    # The stand-ins are installed, as what they stand for is. A job's own code is read again at each restart.
+    shutil.copytree(SCRIPTS, folder / "site-packages", dirs_exist_ok=True)
+    path = [Path(sys.prefix, "extras/verl"), folder / "site-packages", os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
         "VERL_USE_EXTERNAL_MODULES": "cpu_platform",
