@@ -68,6 +68,9 @@ EXTRA := $(BIN)/pip install --quiet --upgrade --target .venv/extras
 	$(EXTRA)/torchtitan openai tiktoken
 	$(EXTRA)/olmo-core --no-deps "ai2-olmo-core==3.0.*" cached-path dataclass-extensions importlib_resources bettermap
 	$(EXTRA)/olmo-core google-cloud-storage
+	$(EXTRA)/verl --no-deps verl==0.9.1 "TransferQueue==0.1.11" tensordict==0.10.0 transformers==5.8.0 "huggingface-hub<2" "tokenizers<0.23" \
+		"kernels<0.13" httpcore httpx codetiming hydra-core omegaconf "antlr4-python3-runtime==4.9.*" pylatexenc cachetools pillow einops pyzmq \
+		cloudpickle orjson pyvers importlib_metadata zipp uvicorn fastapi starlette annotated-doc opentelemetry-api
 	touch $@
 
 .venv/.extras: $(INSTALLED)
@@ -78,6 +81,7 @@ EXTRA := $(BIN)/pip install --quiet --upgrade --target .venv/extras
 		"kernels<0.13" httpcore httpx accelerate==1.11.0 datasets==4.8.4 peft==0.18.1 trl==0.24.0 "tyro<0.9" shtab docstring_parser \
 		"av<=16" einops fire termcolor omegaconf "antlr4-python3-runtime==4.9.*" sentencepiece tiktoken scipy addict attrdict binpacking \
 		dacite json-repair "modelscope<1.36" simplejson sortedcontainers zstandard nltk rouge pillow
+	$(EXTRA)/rllib --no-deps gymnasium farama-notifications cloudpickle dm_tree wrapt lz4 ormsgpack scipy tensorboardX
 	$(EXTRA)/loggers "mlflow-skinny==3.19.*" "wandb==0.32.*"
 	touch $@
 

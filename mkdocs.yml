@@ -22,6 +22,7 @@ nav:
       - Run on Slurm: slurm.md
       - Run on Kubernetes: kubernetes.md
       - Keep a run in a bucket: object-storage.md
+      - Run verl, or any job on Ray: ray.md
       - Run an RL job: rl.md
       - Monitor a job: monitoring.md
       - Keep one curve in your logger: loggers.md

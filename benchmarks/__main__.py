@@ -6,7 +6,7 @@ import sys
 from benchmarks import ONLINE
 
 ALL = (
-    *("peers", "failover", "recovery", "real_stack", "pretraining"),
+    *("peers", "failover", "recovery", "real_stack", "pretraining", "verl"),
     *("in_place", "overhead", "checks", "hangs", "checkpoints"),
     *("scale", "metadata", "peer_copy", "bucket", "rl", "mfu", "kernels", "traces", "analysis", "reports", "commands"),
 )

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts/verl"
+PACKAGES = Path(sys.prefix, "extras/verl")
 PROMPTS_IN_A_STEP = 4
 ROLLOUTS_IN_A_STEP = 16
 _SETTINGS = f"""
@@ -18,10 +19,21 @@ data.dataloader_num_workers=0 data.seed=0
 @rollout.name=cpu @rollout.n=4 @rollout.tensor_model_parallel_size=1 @rollout.agent.num_workers=1
 @rollout.log_prob_micro_batch_size_per_gpu=8 @rollout.calculate_log_probs=true reward.num_workers=1
 reward.custom_reward_function.path={SCRIPTS}/letters.py reward.custom_reward_function.name=reward
-transfer_queue.backend.SimpleStorage.num_data_storage_units=1 trainer.device=cpu trainer.n_gpus_per_node=2
+transfer_queue.backend.SimpleStorage.num_data_storage_units=1 trainer.device=cpu
 trainer.logger=[console] trainer.val_before_train=false trainer.default_local_dir=own
 """
-COMMAND = ["-m", "verl.trainer.main_ppo", *_SETTINGS.replace("@", "actor_rollout_ref.").split()]
+
+
+def command(nodes: int = 1) -> list[str]:
+    """With two ranks in all."""
+    settings = _SETTINGS.replace("@", "actor_rollout_ref.").split()
+    return [
+        "-m",
+        "verl.trainer.main_ppo",
+        *settings,
+        f"trainer.nnodes={nodes}",
+        f"trainer.n_gpus_per_node={2 // nodes}",
+    ]
 
 
 def resources(gpus: int) -> str:
@@ -58,7 +70,7 @@ def prepare(folder: Path, prompts: int = 2048) -> dict[str, str]:
     (folder / "out").mkdir(exist_ok=True)
     # The stand-ins are installed, as what they stand for is. A job's own code is read again at each restart.
     shutil.copytree(SCRIPTS, folder / "site-packages", dirs_exist_ok=True)
-    path = [Path(sys.prefix, "extras/verl"), folder / "site-packages", os.environ.get("PYTHONPATH")]
+    path = [PACKAGES, folder / "site-packages", os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
         "VERL_USE_EXTERNAL_MODULES": "cpu_platform",

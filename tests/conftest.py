@@ -16,7 +16,7 @@ from tests.support import zygote
 from tests.support.jobs import TIMEOUT, Lab
 from tests.support.mounts import Mounts
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.ray"]
 
 # All that a test may skip for in CI.
 _NOT_IN_CI = re.compile(r"needs a CUDA|needs other people's data")

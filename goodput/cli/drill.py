@@ -91,6 +91,7 @@ def _plan(args: argparse.Namespace, flags: list[str], script: list[str]) -> Dril
         warm,
         timeout,
         job.restarts_in_place,
+        job.settings.ray,
     )
 
 

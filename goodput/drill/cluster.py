@@ -16,6 +16,7 @@ import psutil
 
 from goodput.checkpoint.snapshot.memory_tier import SHARED_MEMORY
 from goodput.drill.faults import Target, find_workers, signal_tree
+from goodput.harness.agent.ray.daemons import remove_ray_folder
 from goodput.harness.process.descendants import die_with_parent
 from goodput.store.epochs import Epochs
 from goodput.store.run_dir import RunDir
@@ -56,6 +57,8 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         for name in list(self.agents):
             self.power_off(name)
+        for link in self.memory.glob("*/goodput-*/ray"):
+            remove_ray_folder(link)
         shutil.rmtree(self.memory, ignore_errors=True)
 
     def launch(self, spares: int, leader: str = "n1", own: Callable[[int], Mapping[str, str]] = lambda _: {}) -> None:

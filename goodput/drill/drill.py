@@ -40,6 +40,7 @@ class DrillPlan:
     warm: bool
     hang_timeout: float
     in_place: bool = False
+    is_ray: bool = False
 
 
 @dataclass
@@ -103,6 +104,8 @@ class Drill:
     def _why_not(self, fault: str) -> str | None:
         if fault == "slow_rank" and self.baseline.example.world_size == 1:
             return "a lone rank keeps nobody waiting"
+        if fault == "slow_rank" and self._plan.is_ray:
+            return "stragglers are not looked for among Ray's actors"
         if fault in IN_PLACE_FAULTS and not (self._plan.in_place and self.baseline.example.attached):
             return "it is raised in run.recoverable(), under --restart in-place"
         if fault == "damaged_checkpoint" and not self.baseline.example.attached:
@@ -162,7 +165,7 @@ class Drill:
             self._launch(trial, 0, fault)
             return Culprit("preemption", [], [])
         {"crash": worker.crash, "exception": worker.raise_error, "hang": worker.hang, "stop": worker.stop}[fault]()
-        return Culprit("crash" if fault in ("crash", "exception") else "hang", [worker.rank], [worker.node])
+        return Culprit("crash" if fault in ("crash", "exception") else "hang", worker.ranks, [worker.node])
 
     def _preempt(self, trial: _Trial, at: int) -> None:
         cluster = trial.cluster
@@ -193,7 +196,7 @@ class Drill:
         outcome.steps_lost = 0
         if (incidents := cluster.run_dir.read_accounting().incidents) or checksum_log.has(enough):
             outcome.right_culprit, outcome.note = check_culprit(
-                incidents, Culprit("straggler", [worker.rank], [worker.node])
+                incidents, Culprit("straggler", worker.ranks, [worker.node])
             )
         else:
             outcome.note = "the job ended before a straggler could be told from noise"

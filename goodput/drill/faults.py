@@ -25,7 +25,8 @@ class Target:
     replica: int | None
     """None in the job's first, or only, role."""
     attempt: int
-    rank: int
+    rank: int | None
+    """None for a Ray actor, which incidents name in words."""
     process: psutil.Process
     page: StatusPage
 
@@ -33,6 +34,10 @@ class Target:
     def steps_done(self) -> int:
         """In this attempt. A replica's heartbeats count."""
         return self.page.totals()[0]
+
+    @property
+    def ranks(self) -> list[int]:
+        return [] if self.rank is None else [self.rank]
 
     def crash(self) -> None:
         self._signal(signal.SIGKILL)
@@ -64,19 +69,20 @@ def find_workers(memory: Path, role: str | None = None) -> list[Target]:
             with ignoring(OSError, ValueError, msgspec.DecodeError, psutil.Error):
                 found += filter(None, [_target(folder)])
     wanted = (each for each in found if (each.role == role if role else each.replica is None))
-    return sorted(wanted, key=lambda each: (each.replica or 0, each.rank, each.attempt))
+    return sorted(wanted, key=lambda each: (each.replica or 0, each.rank or 0, each.attempt))
 
 
 def _target(folder: Path) -> Target | None:
     spec = msgspec.json.decode((folder / protocol.SPEC).read_bytes(), type=WorkerSpec)
     page = StatusPage.open(folder / protocol.PAGE)
-    if not page.fields.pid:
+    if not page.fields.pid or (spec.ray and page.fields.step < 0):
         return None
     process = psutil.Process(page.fields.pid)
     if process.status() == psutil.STATUS_ZOMBIE or all(parent.pid != spec.agent_pid for parent in process.parents()):
         return None
     role, replica = (spec.role_context.role, spec.role_context.replica) if spec.role_context else (None, None)
-    return Target(spec.node, role, replica, spec.attempt, int(folder.name.rpartition("-")[2]), process, page)
+    rank = None if spec.ray else int(folder.name.rpartition("-")[2])
+    return Target(spec.node, role, replica, spec.attempt, rank, process, page)
 
 
 def signal_tree(pid: int, number: int) -> list[psutil.Process]:

@@ -176,6 +176,14 @@ class Called(_Event, tag="called", frozen=True, kw_only=True):
     """By class and by method, as the mean over the class's actors. The method "" stands for any."""
 
 
+class StepInterrupted(_Event, tag="step_interrupted", frozen=True, kw_only=True):
+    """A Ray job's trainers have failed. The rest of the job goes on with the step, which may yet be kept."""
+
+
+class StepKept(_Event, tag="step_kept", frozen=True, kw_only=True):
+    """New trainers take the interrupted step over. The work on it until `time` is not done again."""
+
+
 class Snapshotted(_Event, tag="snapshotted", frozen=True, kw_only=True):
     """The newest snapshot that is complete on all ranks. Written with the steps, not for every snapshot."""
 
@@ -344,6 +352,8 @@ Event = (
     | FlopsEstimated
     | Worked
     | Called
+    | StepInterrupted
+    | StepKept
     | Snapshotted
     | Checkpointed
     | ScriptSaved

@@ -24,8 +24,8 @@ from tests.support.ledgers import eventful, fold, healthy_and_faulty_gpus
 from tests.support.machines import PATIENT, until_states
 from tests.support.servers import serving
 
-# Panels that read these are answered by a second, made-up run, because the job takes no profile.
-MADE_UP = re.compile(r"device_time_ratio")
+# Panels that read these are answered by a second, made-up run, because the job takes no profile, and has no actors.
+MADE_UP = re.compile(r"device_time_ratio|call_seconds")
 
 
 class Prometheus:

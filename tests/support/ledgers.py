@@ -81,6 +81,7 @@ def eventful(text="text"):
         e.Resumed(time=1010, step=0, source="none"),
         rated,
         *steps(1010, 100, tokens=64, loss=2.5, data=3, checkpoint=1, phases={text: 3}),
+        e.Called(time=1110, seconds={text: {"": 60, text: 50}}),
         e.Snapshotted(time=1110, step=90),
         e.Checkpointed(time=1110, step=50, seconds=2, size=1 << 30),
         e.Profiled(time=1110, step=60, folder=text, reason="requested", shares=shares),

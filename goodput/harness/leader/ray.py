@@ -17,11 +17,11 @@ from goodput.harness.leader.monitors.actors import ActorMonitor
 from goodput.harness.leader.monitors.monitors import MonitorHistory
 from goodput.harness.leader.node_pool import REQUEST_TIMEOUT, NodePool, RankAssignment
 from goodput.harness.protocol import commands, reports, worker
-from goodput.harness.protocol.actors import RAY_FAILED, CallSeconds, Fate
+from goodput.harness.protocol.actors import RAY_FAILED, UNFINISHED_SYNC, CallSeconds, Fate
 from goodput.harness.protocol.commands import Survivors
 from goodput.harness.protocol.reports import ActorReport, WorkerFailed
 from goodput.harness.protocol.worker import FromMemory, SetUp, Source
-from goodput.ledger.events import Called
+from goodput.ledger.events import Called, StepInterrupted, StepKept
 from goodput.monitors.hangs.actors import DRIVER, Actor
 from goodput.policy import Fault
 from goodput.utils.aio import now
@@ -91,8 +91,12 @@ class RayAttempt(Attempt):
             self._record_calls()
 
     async def halt(self) -> None:
-        await super().halt()
-        self._record_calls()
+        if self.phase is not AttemptPhase.ENDED:
+            halted_at = now()
+            await super().halt()
+            self._record_calls()
+            if self.has_kept_workers:
+                self._context.ledger.record(StepInterrupted(time=self._context.ledger.time(halted_at)))
 
     def handle_report(self, agent: AgentHandle, report: reports.AttemptReport) -> None:
         is_ours = report.attempt == self.number and self.assignment.agents.get(agent.name) is agent
@@ -141,6 +145,8 @@ class RayAttempt(Attempt):
                 self.tick()
             case reports.WorkerEventReport(event=worker.SnapshotTaken()) if self._is_tainted:
                 pass
+            case reports.WorkerEventReport(event=worker.CallRepeated(at)):
+                self._context.ledger.record(StepKept(time=self._context.ledger.time(agent.on_our_clock(at))))
             case reports.WorkerEventReport(event=event):
                 if isinstance(event, worker.Restored):
                     self.assignment.seat(actor, agent.name)
@@ -237,9 +243,7 @@ class RayRestarts(InPlaceRestarts):
         self._only_trainers_failed = False
         set_ups = {each.set_up if each else None for each in map(survivors.get, assignment.nodes)}
         if None in set_ups or len(set_ups) > 1:
-            problem = (
-                problem or "an engine may have been left waiting for the trainers' weights, or another actor has failed"
-            )
+            problem = problem or f"{UNFINISHED_SYNC}, or new trainers cannot join the engines"
         elif not isinstance(source, FromMemory):
             problem = problem or "no step of theirs is in memory"
         if problem and is_worth_saying:

@@ -19,6 +19,7 @@ STUB_VARIABLE = "GOODPUT_RAY_AGENT"
 """The abstract socket at which the raylet's stubs ask the agent for their workers."""
 NODE_FD = 3
 RAY_FAILED = "ray_failed"
+UNFINISHED_SYNC = "an engine may have been left with part of their weights"
 
 _ROWS = 256
 _NAME_BYTES = 96

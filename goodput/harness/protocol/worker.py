@@ -412,6 +412,12 @@ class ActorStarts(msgspec.Struct, tag=True, frozen=True):
     actor: Actor
 
 
+class CallRepeated(msgspec.Struct, tag=True, frozen=True):
+    """A Ray job's driver sends new trainers the call that it first sent `at`. All of the step until then is kept."""
+
+    at: float
+
+
 class Logged(msgspec.Struct, tag=True, frozen=True):
     """A line for the agent's log."""
 
@@ -455,6 +461,7 @@ WorkerEvent = (
     | Warned
     | AutoAttached
     | ActorStarts
+    | CallRepeated
     | Logged
 )
 

@@ -40,8 +40,8 @@ class ActorWatch:
         self.agent = agent
         self.actor: Actor | None = None
         self.needs_set_up = False
-        self.unrepeatable: Callable[[str], object] = lambda _: False
-        """Which calls cannot be done again, once any rank has begun one."""
+        self.around: Callable[[str], contextlib.AbstractContextManager[None]] = lambda _: contextlib.nullcontext()
+        """Is entered for each call, and given its name."""
         self._table = table
         self._trainers = trainers
         self._name = ""
@@ -103,12 +103,11 @@ class ActorWatch:
             self._begin(type(args[0]).__name__)
         elif self.needs_set_up and not name.startswith("__"):
             raise RestartedError
-        was_recoverable = fields.recoverable
-        fields.recoverable = was_recoverable and not self.unrepeatable(name)
         fields.thread = threading.get_ident()
         began = self._table.begin(name)
         try:
-            yield
+            with self.around(name):
+                yield
         except Exception as error:
             # The driver does a trainer's broken call again, so only the leader can decide when to give up.
             is_kept = self.actor and self.actor.is_trainer and (self.agent.attached or self.actor.is_restarted)
@@ -117,7 +116,6 @@ class ActorWatch:
                 time.sleep(_TIME_TO_BE_SEEN)
             raise
         else:
-            fields.recoverable |= was_recoverable
             if (now := time.monotonic()) - began > _LONG_CALL or name == "__init__":
                 fields.moved_at = now
         finally:

@@ -7,11 +7,11 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from goodput.config.program import Program
 from goodput.errors import UsageError
-from goodput.harness.process import helper_command
 from goodput.harness.protocol.imports import apply, environment_changes, stale_variable
 from goodput.harness.protocol.worker import SPEC_VARIABLE, PreloadStale, Warned
 from goodput.harness.worker.agent_client import AgentClient
@@ -25,6 +25,7 @@ PROFILES = (("verl.trainer.ppo.v1.trainer_base", "goodput.integrations.ray.verl"
 
 _SECOND_STAGE = "GOODPUT_RAY_WORKER"
 _OF_THE_CLUSTER = ("num_cpus", "num_gpus", "resources", "labels", "object_store_memory", "_system_config")
+_COLD_ENTRY = str(Path(__file__).with_name("cold_entry.py"))
 _TIME_TO_CLEAR = 60.0
 
 
@@ -84,7 +85,7 @@ def _stay_through_set_up(
         agent.page.fields.pid = 0  # so that the new interpreter claims it
         os.environ[_SECOND_STAGE] = shlex.join(words[at:])
         interpreter = args[-1].partition(shlex.quote(words[at]))[0]
-        execvp(file, [*args[:-1], interpreter + shlex.join(helper_command("worker", "ray")[2:])])
+        execvp(file, [*args[:-1], interpreter + shlex.join([_COLD_ENTRY, os.pathsep.join(sys.path)])])
 
     os.execvp = run_worker  # type: ignore[assignment]
 

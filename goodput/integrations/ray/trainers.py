@@ -5,25 +5,28 @@ the ranks, and Ray starts new ones under the same handles. The driver then repea
 last step's snapshot, and repeats the updates since. That snapshot has the driver's own state too.
 """
 
+import contextlib
 import functools
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import ray
 
 from goodput.errors import StateError
-from goodput.harness.protocol.worker import NotRecoverable
+from goodput.harness.protocol.actors import UNFINISHED_SYNC
+from goodput.harness.protocol.worker import CallRepeated, NotRecoverable
 from goodput.harness.worker.agent_client import AgentClient
 from goodput.integrations.adapters import Stateful
 from goodput.integrations.ray import calls, private
 from goodput.run import FrameworkRun, OwnState, attach_framework, replicated
+from goodput.utils.log import ignoring
 
-T = TypeVar("T")
 Submit = Callable[[], list[Any]]
 """Sends one call to the ranks, and returns the references to their answers."""
 _POLL = 0.005
+_REPEAT_EVERY = 0.2
 
 
 class Profile(NamedTuple):
@@ -37,8 +40,17 @@ class Profile(NamedTuple):
     """The calls that build that state. New ranks get them again."""
     updates: str
     """The calls that change it. New ranks get those since the last snapshot again."""
-    unrepeatable: str
-    """The calls that take in other actors, which would be left half-way. A failure in one restarts the whole job."""
+    syncs: str
+    """The calls that give the engines weights. These would be left half-way, so a failure in one restarts the job."""
+
+
+class Layout(NamedTuple):
+    """How one job's trainers stand to its engines."""
+
+    is_colocated: bool
+    """They share their GPUs, so time in generation is no wait."""
+    is_kept: bool
+    """New ranks can take over from the old, beside the live engines."""
 
 
 class _BrokenCallError(Exception):
@@ -61,12 +73,12 @@ def make_restartable(profile: Profile) -> None:
 
 
 class TrainerGroup:
-    """The driver's side. `is_kept` is False if the ranks keep something that new ones could not take over."""
+    """The driver's side."""
 
-    def __init__(self, agent: AgentClient, profile: Profile, *, is_kept: bool) -> None:
+    def __init__(self, agent: AgentClient, profile: Profile, layout: Layout) -> None:
         self._agent = agent
         self._profile = profile
-        self._is_kept = is_kept
+        self._layout = layout
         self._handles: list[Any] = []
         self._set_up: list[Submit] = []
         self._updates: list[Submit] = []
@@ -82,16 +94,16 @@ class TrainerGroup:
         if self._handles and self._handles != list(handles):
             raise StateError("--auto-attach can save one group of trainers, and this job has several")
         self._handles = list(handles)
-        answers = self._with_recovery(lambda: _all_answered(submit())) if self._recovers else submit()
-        if re.search(f"({self._profile.set_up})$", name):
+        answers = self._answered(submit, is_sync=_is_one_of(self._profile.syncs, name))
+        if _is_one_of(self._profile.set_up, name):
             self._set_up.append(submit)
-        elif re.search(f"({self._profile.updates})$", name) and self._recovers:
+        elif _is_one_of(self._profile.updates, name) and self._recovers:
             self._updates.append(submit)
         return answers
 
     def attach(self, own_step: int) -> tuple[int, dict[str, Any] | None]:
         """Returns the step, and the driver's state unless the ranks keep what the framework has loaded."""
-        answers = ray.get(self._on_each(_attach, self._profile, own_step, self._is_kept))
+        answers = ray.get(self._on_each(_attach, self._profile, own_step, self._layout))
         self._attempt, self._step, state = answers[0]
         return self._step, state
 
@@ -107,48 +119,58 @@ class TrainerGroup:
 
     @property
     def _recovers(self) -> bool:
-        return self._is_kept and self._attempt is not None
+        return self._layout.is_kept and self._attempt is not None
 
     def _on_each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return [handle.__ray_call__.remote(function, *args) for handle in self._handles]
 
     def _run(self, function: Callable[..., Any], *args: Any) -> None:
-        submit = functools.partial(self._on_each, function, *args)
-        ray.get(self._with_recovery(lambda: _all_answered(submit())) if self._recovers else submit())
+        ray.get(self._answered(functools.partial(self._on_each, function, *args)))
 
-    def _with_recovery(self, work: Callable[[], T]) -> T:
-        """The leader decides how often. If it gives up on the trainers, it ends the driver too."""
-        is_broken = False
+    def _answered(self, submit: Submit, *, is_sync: bool = False) -> list[Any]:
+        """The leader decides how often a call is done again. If it gives up on the trainers, it ends the driver too."""
+        if not self._recovers:
+            return submit()
+        sent_at = time.monotonic()
+        with ignoring(_BrokenCallError):
+            return _all_answered(submit())
+        if is_sync:
+            self._give_up(UNFINISHED_SYNC)
         while True:
-            try:
-                if is_broken:
-                    self._recover()
-                return work()
-            except _BrokenCallError:
-                is_broken = True
+            with ignoring(_BrokenCallError):
+                self._recover(sent_at)
+                return _all_answered(submit())
 
-    def _recover(self) -> None:
+    def _give_up(self, reason: str) -> NoReturn:
+        while True:  # it is not heard between attempts
+            self._agent.send(NotRecoverable(reason, ends_attempt=True))
+            time.sleep(_REPEAT_EVERY)
+
+    def _recover(self, sent_at: float) -> None:
         assert self._attempt is not None
         while len(attempts := set(self._attempts())) != 1 or min(attempts) <= self._attempt:
             time.sleep(_POLL)
         self._attempt = min(attempts)
+        self._agent.send(CallRepeated(sent_at))
         _all_answered(self._on_each(_accept_calls, self._attempt))
         for submit in self._set_up:
             _all_answered(submit())
-        _, step, _ = ray.get(_all_answered(self._on_each(_attach, self._profile, 0, True)))[0]
+        _, step, _ = ray.get(_all_answered(self._on_each(_attach, self._profile, 0, self._layout)))[0]
         if step == self._step:
             for submit in self._updates:
                 _all_answered(submit())
         elif step != self._step + 1:  # which is the snapshot that the broken call was taking
-            reason = f"the driver is past step {self._step}, and their newest snapshot is of step {step}"
-            self._agent.send(NotRecoverable(reason, ends_attempt=True))
-            raise _BrokenCallError
+            self._give_up(f"the driver is past step {self._step}, and their newest snapshot is of step {step}")
 
     def _attempts(self) -> list[int]:
         try:
             return list(ray.get(_all_answered(self._on_each(_own_attempt))))
         except _BrokenCallError:
             return []
+
+
+def _is_one_of(calls: str, name: str) -> bool:
+    return re.search(f"({calls})$", name) is not None
 
 
 def _all_answered(answers: list[Any]) -> list[Any]:
@@ -187,15 +209,30 @@ def _accept_calls(_: object, attempt: int) -> None:
     calls.own_watch().needs_set_up = False
 
 
-def _attach(actor: object, profile: Profile, own_step: int, is_kept: bool) -> tuple[int, int, dict[str, Any] | None]:
+def _attach(actor: object, profile: Profile, own_step: int, layout: Layout) -> tuple[int, int, dict[str, Any] | None]:
     watch = _checked_watch()
     driver: list[dict[str, Any] | None] = [None]
     state = {**profile.state(actor), "driver": replicated(Stateful(lambda: {"state": driver[0]}, _into(driver)))}
     run = attach_framework(state, OwnState(own_step, lambda: own_step), overlap=False)
     run.restore_generators()
     _ranks.append(_Rank(run, driver))
-    watch.unrepeatable = re.compile(f"({profile.unrepeatable})$").search
-    watch.agent.page.fields.recoverable = is_kept
+    fields = watch.agent.page.fields
+    between_calls = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def around(name: str) -> Iterator[None]:
+        between_calls.close()
+        if not _is_one_of(profile.syncs, name):
+            yield
+            return
+        fields.recoverable = False
+        with run.phase("weight_sync"):
+            yield
+        fields.recoverable = layout.is_kept
+        between_calls.enter_context(run.phase("rollout", wait=not layout.is_colocated))
+
+    watch.around = around
+    fields.recoverable = layout.is_kept
     return watch.agent.spec.attempt, run.step, driver[0]
 
 

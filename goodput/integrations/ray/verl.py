@@ -7,7 +7,7 @@ from typing import Any
 from goodput.harness.protocol.worker import AutoAttached
 from goodput.harness.worker.agent_client import AgentClient
 from goodput.integrations.adapters import around, refuse_if
-from goodput.integrations.ray.trainers import Profile, TrainerGroup, make_restartable
+from goodput.integrations.ray.trainers import Layout, Profile, TrainerGroup, make_restartable
 from goodput.utils.versions import installed, require_names
 
 _TESTED = "0.9"
@@ -34,7 +34,7 @@ PROFILE = Profile(
     set_up="init_model|critic_reset|set_loss_fn",
     updates="update_actor|train_mini_batch|train_batch",
     # vLLM's workers read a socket until the last bucket of weights has come, and SGLang would keep half of them.
-    unrepeatable="update_weights|execute_checkpoint_engine",
+    syncs="update_weights|execute_checkpoint_engine",
 )
 
 
@@ -81,8 +81,11 @@ class Driver:
     """Follows one `PPOTrainer`. The snapshot comes where verl saves: after the update, while the engines sleep."""
 
     def __init__(self, agent: AgentClient, trainer: Any) -> None:
-        # A checkpoint engine keeps its NCCL or NIXL group between syncs, and new ranks could not join that.
-        self.group = TrainerGroup(agent, PROFILE, is_kept=trainer.trainer_mode != "separate_async")
+        is_colocated = trainer.trainer_mode != "separate_async"
+        # A checkpoint engine keeps its NCCL group between syncs, and new ranks could not join that. An engine that
+        # never sleeps may leave them no room to set up.
+        is_kept = is_colocated and trainer.config.actor_rollout_ref.rollout.free_cache_engine
+        self.group = TrainerGroup(agent, PROFILE, Layout(is_colocated, is_kept))
         self._agent = agent
         self._trainer = trainer
         self._prompts = Prompts(trainer)

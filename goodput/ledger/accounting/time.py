@@ -92,6 +92,8 @@ class TimeAccounting:
         self._stepping = False
         self._safe_step: int | None = None  # the newest saved step; None if the script saves for itself
         self._first: events.Worked | None = None  # a first step whose warm-up is not yet known
+        self._interrupted_at: float | None = None  # nothing is booked until it is known whether that step is kept
+        self._carried = 0.0  # productive time of an interrupted step that has yet to end
 
     @property
     def step(self) -> int:
@@ -126,6 +128,11 @@ class TimeAccounting:
         match event:
             case events.Called():
                 self._called(event)
+            case events.StepInterrupted():
+                self._interrupted_at = self._interrupted_at or time
+            case events.StepKept():
+                self._interrupted_at = None
+                self._carried += self._advance(time, "productive")
             case events.Waiting():
                 self._switch(time, "waiting")
             case events.AttemptStarted():
@@ -239,6 +246,7 @@ class TimeAccounting:
         if self._cursor is None:
             self._cursor = self._latest = event.time
             self.began = event.time
+        self._lose_interrupted_step()
         self._skew = max(0.0, self._latest - event.time)
         self.status = "running"
         self.roles = event.roles
@@ -260,6 +268,8 @@ class TimeAccounting:
         self._attempt = AttemptRecord()
 
     def _attempt_started(self, event: events.AttemptStarted, time: float) -> None:
+        if not event.in_place:
+            self._lose_interrupted_step()
         self._end_attempt()
         self.attempts = event.attempt + 1
         self._switch(time, self._starting if event.observed else "other")
@@ -278,6 +288,7 @@ class TimeAccounting:
 
     def _resumed(self, event: events.Resumed, time: float) -> None:
         self._book_warm_up()  # before a rollback can remove the step that it is about
+        self._interrupted_at = None
         if self._stepping and self._safe_step is None:  # a warm-up took optimizer steps before `attach`
             self._stepping = False
             self._move(self.work.move_to(0), "productive", self._starting)
@@ -306,7 +317,8 @@ class TimeAccounting:
 
     def _worked(self, event: events.Worked, time: float) -> None:
         self._advance(time - event.seconds, self._default_category)
-        left = self._advance(time, "productive")
+        left = self._advance(time, "productive") + self._carried
+        self._carried = 0.0
         for category, seconds in (
             ("data", event.data),
             ("checkpoint", event.checkpoint),
@@ -375,6 +387,7 @@ class TimeAccounting:
             self._default_category = "other" if event.action == "stop" else "restart"
 
     def _ended(self, event: events.Ended) -> None:
+        self._lose_interrupted_step()
         self._switch(self._latest, self._default_category)
         self._end_attempt()
         self.status = event.status
@@ -393,6 +406,13 @@ class TimeAccounting:
             self.history.add_boundary(self._cursor or 0.0, self.step)
         self._stepping = False
         self.stall = None
+
+    def _lose_interrupted_step(self) -> None:
+        at = self._interrupted_at
+        self._interrupted_at = None
+        lost = self._move(self._carried, "productive", "lost_work") + self._advance(at or 0.0, "lost_work")
+        self._carried = 0.0
+        self.incident_costs.charge(self.incident_costs.downtime_incident, "lost_work", lost)
 
     def _saved(self, step: int) -> None:
         self._safe_step = max(step, self._safe_step or 0)
@@ -416,7 +436,7 @@ class TimeAccounting:
 
     def _advance(self, time: float, category: str) -> float:
         """Book the stretch from the cursor to `time`, if there is one, and return its length."""
-        if self._cursor is None or time <= self._cursor:
+        if self._cursor is None or time <= self._cursor or self._interrupted_at is not None:
             return 0.0
         length = time - self._cursor
         self._cursor = time

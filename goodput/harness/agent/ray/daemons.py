@@ -40,7 +40,7 @@ def ray_environment(inherited: Mapping[str, str], job_key: bytes, folder: Path, 
 def make_ray_folder(link: Path) -> Path:
     """Its path must be short, for Ray's sockets. `link` leads the next launch to one that a killed agent has left."""
     remove_ray_folder(link)
-    link.symlink_to(folder := tempfile.mkdtemp(prefix="goodput-ray-", dir="/tmp"))
+    link.symlink_to(folder := tempfile.mkdtemp(prefix="goodput-ray-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     return Path(folder)
 
 
