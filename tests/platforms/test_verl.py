@@ -8,12 +8,9 @@ def test_trainers_restart_alone_and_any_other_failure_restarts_the_job_from_memo
     cluster.steps(2)
     cluster.ask_for("update.kill")
     cluster.steps(1)
-    first, again = (cluster.notes("update")[at : at + 2] for at in (4, -2))
-    assert len(cluster.notes("rollout")) <= 4 * ROLLOUTS_IN_A_STEP
-    assert {(each["rank"], each["step"], each["digest"]) for each in first[:1]} < {
-        (each["rank"], each["step"], each["digest"]) for each in again
-    }
-    assert first[0]["pid"] not in {each["pid"] for each in again}
+    updates = [each for each in cluster.notes("update") if each["step"] == 3]
+    assert len({each["pid"] for each in updates}) > len({each["digest"] for each in updates}) == 2
+    assert len([each for each in cluster.notes("rollout") if each["version"] == 2]) == ROLLOUTS_IN_A_STEP
     cluster.ask_for("sync.kill")
     cluster.steps(1)
     cluster.ask_for("generate.kill")
