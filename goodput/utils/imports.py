@@ -44,10 +44,11 @@ class _Watcher:
         finally:
             self._is_searching = False
         loader: Any = spec and spec.loader
+        execute: Any = loader and loader.exec_module  # which may be another watcher's
 
         def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
-            loader.exec_module(module)
+            vars(loader).pop("exec_module", None)
+            execute(module)
             sys.meta_path.remove(self)
             self._action()
 

@@ -48,6 +48,10 @@ class InPlaceRestarts:
         """Why no worker can be replaced. A second try would cost the time of a set-up again."""
         self._rehearsal: tuple[Attempt, str, asyncio.Task[None]] | None = None
 
+    @property
+    def time_to_open(self) -> float:
+        return REQUEST_TIMEOUT
+
     def meeting_point(self, assignment: RankAssignment) -> commands.Request[commands.Address]:
         """What the first node must open for the next attempt."""
         return commands.OpenStore()

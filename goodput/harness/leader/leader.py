@@ -18,7 +18,7 @@ from goodput.harness.leader.in_place import InPlaceRestarts
 from goodput.harness.leader.leftovers import wait_for_leftovers
 from goodput.harness.leader.monitors.monitors import MonitorHistory
 from goodput.harness.leader.node_health import NodeHealthChecker
-from goodput.harness.leader.node_pool import REQUEST_TIMEOUT, NodePool
+from goodput.harness.leader.node_pool import NodePool
 from goodput.harness.leader.planned_stops import PlannedStops
 from goodput.harness.leader.ray import RayRestarts
 from goodput.harness.leader.role_scheduler import RoleScheduler
@@ -159,7 +159,8 @@ class Leader:
         began = now()
         first = assignment.nodes[0]
         await self._roles.prepare_attempt()
-        opened = await self._pool.require({first: self._in_place.meeting_point(assignment)}, REQUEST_TIMEOUT)
+        meeting_point = self._in_place.meeting_point(assignment)
+        opened = await self._pool.require({first: meeting_point}, self._in_place.time_to_open)
         opened.raise_errors()
         survivors = await self._in_place.find_survivors(assignment)
         rollbacks = self.rollbacks.count

@@ -213,6 +213,10 @@ class RayRestarts(InPlaceRestarts):
         self._broken_clusters = 0
         self._only_trainers_failed = False
 
+    @property
+    def time_to_open(self) -> float:
+        return self._context.job.settings.startup_timeout + REQUEST_TIMEOUT
+
     def meeting_point(self, assignment: RankAssignment) -> commands.Request[commands.Address]:
         """Ray takes up to a minute to notice a lost node, and a new cluster starts in seconds."""
         members = [agent.registration.instance for agent in assignment.agents.values()]

@@ -25,6 +25,9 @@ _DEFAULTS = {
     "RAY_prestart_worker_first_driver": "0",
     # A worker that is killed as it starts counts against this for a minute.
     "RAY_worker_maximum_startup_concurrency": "256",
+    # A busy node, or a slow file system, outlasts Ray's own limits. --startup-timeout is the one that counts.
+    "RAY_raylet_start_wait_time_s": "3600",
+    "RAY_worker_register_timeout_seconds": "3600",
 }
 _TAIL = 2000
 
