@@ -4,24 +4,31 @@ import argparse
 import copy
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 import torch
 
+from goodput.config import role_urls
 from goodput.config.job import Job, RolePlacement, RoleSpec, build_job_config
 from goodput.config.roles import PlacedReplica, Role, gpus_of, place
 from goodput.config.settings import Settings
 from goodput.errors import UsageError
+from goodput.monitors.generation import Probe
 from goodput.monitors.gpu.readings import visible_names
 from goodput.store.run_dir import RunDir
 
 HEALTH_TIMEOUT = 30.0
 PORT = "${port}"
+_LLAMA_METRICS = "LLAMA_ARG_ENDPOINT_METRICS"  # llama-server shows no counters unless it is asked to
 
 
 def first_role(args: argparse.Namespace, settings: Settings, typed: set[str], roles: list[Role]) -> Job:
     """Refuses a job file that could not run, before anything starts."""
     first, *others = roles
+    role_urls.check(roles)
+    uses_urls = {role.name: role_urls.named_by(role, roles) for role in roles}
     if first.max_restarts is not None:
         settings = dataclasses.replace(settings, max_restarts=first.max_restarts)
     job = _job_of(first, args, settings, typed, first.words, first.nproc_per_node or args.nproc_per_node)
@@ -34,8 +41,8 @@ def first_role(args: argparse.Namespace, settings: Settings, typed: set[str], ro
     job.config.min_nodes = job.config.max_nodes = first_nodes
     job = dataclasses.replace(
         job,
-        roles=RolePlacement(place(others, nodes, first_nodes, own, gpus), gpus),
-        role=RoleSpec(first.name, [role.name for role in roles]),
+        roles=RolePlacement(place(others, nodes, first_nodes, own, gpus), gpus, uses_urls),
+        role=RoleSpec(first.name, [role.name for role in roles], uses_urls=uses_urls[first.name]),
         environment=_visible(range(own), gpus) | first.env,
     )
     for role in others:
@@ -49,7 +56,7 @@ def replica(job: Job, placed: PlacedReplica, run_dir: RunDir, port: int) -> Job:
     index = placed.replica
 
     # Each start of such a server has a new port, or a client that kept its address could get there before `on_ready`.
-    shown_port = PORT if role.command and role.on_ready else str(port)
+    shown_port = PORT if role.on_ready else str(port)
 
     def filled(text: str) -> str:
         return text.replace(PORT, shown_port).replace("${replica}", str(index))
@@ -79,6 +86,8 @@ def replica(job: Job, placed: PlacedReplica, run_dir: RunDir, port: int) -> Job:
     )
     small = _job_of(role, args, settings, set(), [filled(word) for word in role.words], role.nproc_per_node or 1)
     variables = {"GOODPUT_REPLICA": str(index), "GOODPUT_REPLICAS": str(role.replicas), "GOODPUT_PORT": shown_port}
+    if health and _LLAMA_METRICS not in os.environ:
+        variables[_LLAMA_METRICS] = "1"
     return dataclasses.replace(
         small,
         arguments=job.arguments,  # its own have a port in them, which changes
@@ -89,22 +98,37 @@ def replica(job: Job, placed: PlacedReplica, run_dir: RunDir, port: int) -> Job:
             health,
             role.heartbeat_timeout or HEALTH_TIMEOUT,
             on_ready=[filled(word) for word in role.on_ready],
-            restarts_trainer=bool(role.command) and not role.on_ready,
+            restarts_trainer=role.restarts_trainer,
+            probe=Probe(role.probe, role.probe_body) if role.probe else None,
+            uses_urls=job.roles.uses_urls[role.name],
         ),
         environment=_visible(placed.gpus, job.roles.gpus) | variables | {k: filled(v) for k, v in role.env.items()},
     )
 
 
-def on_port(job: Job, port: int) -> Job:
-    """For one start of a replica that takes a new port each time."""
-    assert job.role and job.role.health
+def for_one_start(job: Job, urls: Mapping[str, str], port: int | None) -> Job:
+    """With the other roles' URLs filled in, and the port of a replica that takes a new one each time."""
+    assert job.role
 
     def filled(text: str) -> str:
-        return text.replace(PORT, str(port))
+        return role_urls.filled(text if port is None else text.replace(PORT, str(port)), urls)
 
-    role = job.role._replace(health=filled(job.role.health), on_ready=list(map(filled, job.role.on_ready)))
-    environment = {name: filled(value) for name, value in job.environment.items()}
-    return dataclasses.replace(job, command=list(map(filled, job.command)), role=role, environment=environment)
+    program = job.program and msgspec.structs.replace(
+        job.program, args=[os.fsencode(filled(os.fsdecode(word))) for word in job.program.args]
+    )
+    health = job.role.health and filled(job.role.health)
+    return dataclasses.replace(
+        job,
+        command=list(map(filled, job.command)),
+        program=program,
+        role=job.role._replace(health=health, on_ready=list(map(filled, job.role.on_ready))),
+        environment={name: filled(value) for name, value in job.environment.items()},
+    )
+
+
+def variables_of_a_start(job: Job) -> list[str]:
+    """Those that `for_one_start` fills in, and that a fork server must therefore not read."""
+    return [name for name, value in job.environment.items() if PORT in value or role_urls.is_in(value)]
 
 
 def _job_of(

@@ -3,6 +3,7 @@
 Every value is read as the text that was typed, so `1e-5`, `007` and `no` stay so.
 """
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -43,16 +44,38 @@ class Role:
     heartbeat_timeout: float | None = None
     on_ready: list[str] = field(default_factory=list)
     """What must pass after each start of a replica, before it is announced."""
+    probe: str | None = None
+    """The path of a request that generates."""
+    probe_body: str | None = None
 
     @property
     def words(self) -> list[str]:
         return [*(self.command or [self.script or self.module or ""]), *self.args]
+
+    @property
+    def restarts_trainer(self) -> bool:
+        """Whether a restart may lose the weights that the trainer has sent it, with nothing to send them again."""
+        return bool(self.command or self.health) and not self.on_ready
 
 
 def _health(text: str) -> str:
     found = re.fullmatch(r"/[!-~]*|(?i:http)://[\w.-]+(?::(?:([0-9]{1,5})|\$\{port\}))?(?:/[!-~]*)?", text, re.ASCII)
     if not found or int(found[1] or 0) > 65535:
         raise ValueError("expected a path such as /health, or an http:// URL")
+    return text
+
+
+def _path(text: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", text):
+        raise ValueError("expected a path such as /v1/completions")
+    return text
+
+
+def _json(text: str) -> str:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("""expected JSON, such as '{"prompt": "Hi", "max_tokens": 1}'""") from None
     return text
 
 
@@ -66,7 +89,10 @@ _SCALARS: dict[str, Callable[[str], Any]] = {
     "replicas": int_in_range(1, MAX_REPLICAS),
     "health": _health,
     "heartbeat_timeout": positive_duration,
+    "probe": _path,
+    "probe_body": _json,
 }
+_NOT_FOR_THE_FIRST = ("replicas", "health", "heartbeat_timeout", "on_ready", "probe", "probe_body")
 _KEYS = [each.name for each in fields(Role)[2:]]
 
 
@@ -96,18 +122,23 @@ def _read_role(path: Path, key: yaml.Node, body: yaml.Node, *, first: bool) -> R
         raise UsageError(f"{place} takes a mapping, such as {{script: train.py}}")
     values: dict[str, Any] = {}
     for what, (node, where) in yaml_file.keyed(body.value, _KEYS, f"a role takes {', '.join(_KEYS)}").items():
-        if what in (("replicas", "health", "heartbeat_timeout", "on_ready") if first else ("nodes",)):
+        if what in (_NOT_FOR_THE_FIRST if first else ("nodes",)):
             raise UsageError(f"{where} is {'not' if first else 'only'} for the first role, which is the job's trainer")
         if what == "env":
             values[what] = _variables(node, where)
         elif what in ("args", "command", "on_ready"):
             values[what] = _words(node, where)
+        elif what == "probe_body" and not isinstance(node, yaml.ScalarNode):
+            raise UsageError(f"{where} is sent as it is typed, so put the JSON in single quotes")
         else:
             values[what] = RawValue(yaml_file.text_of(node, where), where).parsed(_SCALARS[what])
     if sum(bool(values.get(what)) for what in ("script", "module", "command")) != 1:
         raise UsageError(f"{place} needs exactly one of script, module and command")
-    if values.get("on_ready") and not values.get("health"):
-        raise UsageError(f"{place} has on_ready, and so needs health, which says when it is ready")
+    for what in ("on_ready", "probe"):
+        if values.get(what) and not values.get("health"):
+            raise UsageError(f"{place} has {what}, and so needs health, which says when it is ready")
+    if values.get("probe_body") and not values.get("probe"):
+        raise UsageError(f"{place} has probe_body, and so needs probe, the path to post it to")
     if (script := values.get("script")) and not Path(script).exists() and (path.parent / script).exists():
         values["script"] = str(path.parent / script)
     return Role(name, place, **values)

@@ -1,12 +1,15 @@
 """What TRL's trainers carry from step to step, beyond a `Trainer`'s own state."""
 
 import itertools
+import os
 from typing import Any
 
 from torch import Tensor
 from transformers.trainer_utils import has_length
 
+import goodput
 from goodput.checkpoint.state.generators import set_shufflers, shuffler_states
+from goodput.errors import GoodputError
 from goodput.utils.versions import require_names
 
 COUNTERS = ("_total_train_tokens", "entropy_coef", "_last_world_entropy")
@@ -17,6 +20,32 @@ KNOWN = ("GRPOTrainer", "AsyncGRPOTrainer")
 def inner_loader(loader: Any) -> Any:
     """Of a wrapper that gives each batch once for each micro-step, and so has none left over at the end of a step."""
     return loader.dataloader if type(loader).__name__ == "_RepeatBatchDataLoader" else loader
+
+
+def clear_server(trainer: Any) -> None:
+    """Remove what earlier attempts of `AsyncGRPOTrainer` have left in a vLLM server that outlived them.
+
+    This attempt gives their version numbers to other weights. vLLM refuses a second adapter of the same name, and it
+    would take the prefixes that it has cached under a version for those of the new weights.
+    """
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if not is_restart or not trainer.accelerator.is_main_process or goodput.rehearsing():
+        return
+    import requests  # it comes with TRL, which a plain Trainer's job may lack
+
+    require_names(trainer, "vllm_client _lora_name", "trl", "1.20")
+    client = trainer.vllm_client
+    client.wait_for_server_ready()
+    models = requests.get(f"{client.server_url}/v1/models", timeout=client.timeout)
+    for model in models.json()["data"] if models.ok else ():
+        if model.get("id", "").startswith(f"{trainer._lora_name}-v"):
+            client.unload_lora_adapter(model["id"])
+    reset = requests.post(f"{client.server_url}/reset_prefix_cache?reset_running_requests=true", timeout=client.timeout)
+    if not reset.ok or b"false" in reset.content:  # newer servers answer {"success": ...}, and older ones nothing
+        raise GoodputError(
+            f"the server at {client.server_url} did not reset its prefix cache (status {reset.status_code}), which may "
+            "hold what discarded weights have computed; it needs VLLM_SERVER_DEV_MODE=1, as TRL's weight sync does"
+        )
 
 
 class Rollouts:

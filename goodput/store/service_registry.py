@@ -17,10 +17,22 @@ class Address(msgspec.Struct, frozen=True, order=True):
     host: str
     port: int
 
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
 
 def register(job: RunDir, role: str, address: Address) -> None:
     job.store.make_folder(_folder(role))
     job.store.write(_key(role, address), msgspec.json.encode(address))
+
+
+def register_if_absent(job: RunDir, role: str, address: Address) -> None:
+    """Leaves a successor's address alone."""
+    try:
+        job.store.read(_key(role, address))
+    except FileNotFoundError:
+        register(job, role, address)
 
 
 def unregister(job: RunDir, role: str, replica: int, nodes: Collection[str] | None) -> None:

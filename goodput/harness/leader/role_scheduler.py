@@ -9,7 +9,8 @@ from goodput.harness.control.agents import AgentHandle
 from goodput.harness.leader import root_cause
 from goodput.harness.leader.attempt import Attempt, AttemptPhase
 from goodput.harness.leader.context import LeaderContext
-from goodput.harness.leader.node_pool import NodePool, NodeState
+from goodput.harness.leader.node_pool import NodePool, NodeState, RankAssignment
+from goodput.harness.leader.role_urls import RoleUrls
 from goodput.harness.protocol.commands import AssignReplicas, StartServer
 from goodput.harness.protocol.reports import ReplicaFailed, ServerStarts
 from goodput.ledger.events import Status
@@ -42,6 +43,12 @@ class RoleScheduler:
         self._started: set[tuple[str, int]] = set()
         """The servers that have started under this leader."""
         self._is_running = False
+        self._named = (
+            {name for names in context.job.roles.uses_urls.values() for name in names} if context.job.roles else set()
+        )
+        """The roles whose URLs some role uses."""
+        self._urls = RoleUrls(context, lambda node: not self._placement or node in self._index_of)
+        self._following: asyncio.Task[None] | None = None
 
     def gpus_by_node(self) -> dict[str, int]:
         return {name: sum(len(each.gpus) for each in self._placement[index]) for name, index in self._index_of.items()}
@@ -69,28 +76,53 @@ class RoleScheduler:
         peers = (placed for entry in self._placement for placed in entry if placed.role.name == report.role)
         if all((report.role, placed.replica) in self._failed for placed in peers):
             self._context.stop.fail(GoodputError(f"no replica of the role {report.role} is left, so the job stops"))
+        elif report.replica == 0 and report.role in self._named:
+            message = f"{report.role} 0 has been given up, and ${{{report.role}.url}} is its address, so the job stops"
+            self._context.stop.fail(GoodputError(message))
 
     def server_starts(self, node: str, report: ServerStarts) -> None:
         """A trainer sends its weights to the servers as it starts, so a server's restart is the trainer's too."""
         is_restart = report.is_restart or (report.role, report.replica) in self._started
         self._started.add((report.role, report.replica))
         attempt = self._attempt() if is_restart else None
-        if attempt and not attempt.has_ended and not self._context.stop.ends_job:
-            message = (
+        if attempt:
+            self._restart(
+                attempt,
                 f"{report.role} {report.replica} starts again without the trainer's weights, so the trainer restarts "
-                "too (see on_ready)"
+                "too (see on_ready)",
             )
-            self._context.incidents.report_planned_stop("crash", "server_restarted", "restart", message, attempt.step)
-            attempt.end_for_server()
         create_task(self._start_server(node, report, attempt))
 
-    async def prepare_attempt(self) -> None:
-        """The first role has its nodes, so the others may have theirs."""
+    async def prepare_attempt(
+        self, assignment: RankAssignment, is_leader_leaving: Callable[[], bool]
+    ) -> dict[str, str] | None:
+        """The first role has its nodes, so the others may have theirs.
+
+        Returns the URLs that this run's workers use, once those are ready, or None if the attempt is not to start.
+        """
+        state = self._context.ledger.state
+        if not (self._is_running or self._index_of) and state.attempts == state.first_attempt:
+            for role in self._named:  # a killed launch has left their addresses behind
+                await self._unregister_replica(role, 0, None)
         self._is_running = bool(self._placement)
         self.arrange()
         await self._unregister(None)  # what a killed launch, or a lost node, had announced
+        stop = self._context.stop
+        return await self._urls.wait(
+            lambda: stop.ends_job or is_leader_leaving() or not self._pool.is_intact(assignment)
+        )
+
+    def give_urls(self, attempt: Attempt, urls: dict[str, str]) -> None:
+        """Workers cannot be told of a later URL, so the attempt lasts only while these hold."""
+        attempt.urls = urls
+        self._following = create_task(self._follow_urls(attempt)) if urls else None
+
+    def close(self) -> None:
+        if self._following:
+            self._following.cancel()
 
     async def attempt_ended(self, nodes: list[str]) -> None:
+        self.close()
         await self._unregister(nodes)
 
     def arrange(self) -> None:
@@ -116,6 +148,15 @@ class RoleScheduler:
         if self._placement:
             nodes = [agent.name for agent in self._agents.connected()]
             await self._agents.request(dict.fromkeys(nodes, AssignReplicas(None, status)), _STOP_TIMEOUT)
+
+    async def _follow_urls(self, attempt: Attempt) -> None:
+        role, url = await self._urls.until_changed(attempt.urls)
+        self._restart(attempt, f"${{{role}.url}} is now {url}; restarting with it")
+
+    def _restart(self, attempt: Attempt, message: str) -> None:
+        if not attempt.has_ended and not self._context.stop.ends_job:
+            self._context.incidents.report_planned_stop("crash", "server_restarted", "restart", message, attempt.step)
+            attempt.end_for_server()
 
     async def _start_server(self, node: str, report: ServerStarts, attempt: Attempt | None) -> None:
         await self._agents.changes.until(lambda: attempt is None or attempt.phase is AttemptPhase.ENDED)
@@ -145,8 +186,12 @@ class RoleScheduler:
 
     async def _unregister(self, nodes: list[str] | None) -> None:
         """Remove the addresses of this run's own workers."""
-        job = self._context.job
-        if role := job.role:
-            where = job.whole_run(self._context.run_dir), role.role, role.replica or 0, nodes
-            with ignoring(TimeoutError):
-                await to_daemon_thread(lambda: service_registry.unregister(*where), _UNREGISTER_TIMEOUT)
+        if role := self._context.job.role:
+            await self._unregister_replica(role.role, role.replica or 0, nodes)
+
+    async def _unregister_replica(self, role: str, replica: int, nodes: list[str] | None) -> None:
+        run_dir = self._context.job.whole_run(self._context.run_dir)
+        with ignoring(TimeoutError):
+            await to_daemon_thread(
+                lambda: service_registry.unregister(run_dir, role, replica, nodes), _UNREGISTER_TIMEOUT
+            )

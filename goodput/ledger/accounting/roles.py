@@ -11,6 +11,9 @@ from msgspec.structs import replace
 from goodput.ledger.accounting.summary import Cost, Goodput, Mean, Rl, Steps, Summary, Tokens
 from goodput.ledger.events import MEANS, Status
 
+UNMEASURED = "unmeasured"
+"""The phase of a server that is up, and shows no token counters."""
+
 _FEW = 10  # terms in the first and the recent mean
 _PHASES = ("rollout", "reward", "weight_sync")
 
@@ -75,11 +78,20 @@ def sum_by_name(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return totals
 
 
+def goodput_of(seconds: Mapping[str, float], phases: Mapping[str, float], steps: int, program: float | None) -> Goodput:
+    """A server that has shown no counters for most of its time has an unknown runtime goodput."""
+    goodput = Goodput.of(seconds, steps, program)
+    if phases.get(UNMEASURED, 0.0) > seconds["productive"] + seconds["data"]:
+        return replace(goodput, runtime=None, overall=None)
+    return goodput
+
+
 def merge(replicas: Sequence[Summary], job: Status) -> Summary:
     def mean(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
         return {name: total / len(replicas) for name, total in sum_by_name(tables).items()}
 
     seconds = mean(each.seconds for each in replicas)
+    phases = mean(each.phases for each in replicas)
     lost = [each.steps.lost for each in replicas]
     steps = Steps(sum(each.steps.completed for each in replicas), None if None in lost else sum(filter(None, lost)))
     tokens = [each.tokens for each in replicas if each.tokens]
@@ -90,11 +102,11 @@ def merge(replicas: Sequence[Summary], job: Status) -> Summary:
         wall_seconds=sum(seconds.values()),
         attempts=sum(each.attempts for each in replicas),
         steps=steps,
-        goodput=Goodput.of(seconds, steps.completed, sum(programs) / len(programs) if programs else None),
+        goodput=goodput_of(seconds, phases, steps.completed, sum(programs) / len(programs) if programs else None),
         flops_source=replicas[0].flops_source,
         tokens=Tokens(sum(t.total for t in tokens), sum(t.per_second or 0 for t in tokens)) if tokens else None,
         seconds=seconds,
-        phases=mean(each.phases for each in replicas),
+        phases=phases,
         snapshot_stall_seconds=sum(each.snapshot_stall_seconds for each in replicas) / len(replicas),
         cost=_cost([each.cost for each in replicas]),
         incidents=sorted((i for each in replicas for i in each.incidents), key=lambda incident: incident.time or 0),

@@ -161,7 +161,9 @@ def test_a_server_is_announced_when_ready_and_restarted_when_ill(lab):
     assert (incident["kind"], incident["cause"]) == ("hang", "unhealthy")
     assert [(each["cause"], each["planned"]) for each in report["incidents"]] == [("server_restarted", True)]
     assert "status 503" in incident["evidence"][0]
-    assert report["roles"]["server"]["goodput"]["runtime"] > 0
+    assert report["roles"]["server"]["goodput"]["runtime"] is None
+    assert report["roles"]["server"]["seconds"]["productive"] == pytest.approx(0, abs=1e-3)
+    assert "server: 0 of 1 up; runtime goodput n/a" in lab.goodput("status", lab.run_dir).wait()
 
 
 def test_the_job_in_the_manual(lab):

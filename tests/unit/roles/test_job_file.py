@@ -11,6 +11,7 @@ from goodput.config import role_jobs
 from goodput.config.command_line import parse
 from goodput.errors import UsageError
 from goodput.store.run_dir import RunDir
+from goodput.store.service_registry import Address
 
 CLEAN = """roles:
   trainer: {script: a.py, args: [--lr, 1e-5, 007, no, '', é]}
@@ -85,6 +86,20 @@ def test_gpus_are_divided_and_replicas_prefer_the_nodes_that_the_trainer_leaves(
         ("r: {script: a.py, args: it's}", "job.yaml:3: args has a quote that is not closed"),
         ("r: {script: a.py, health: 'ftp://x'}", "job.yaml:3: health is 'ftp://x'"),
         ("r: {script: a.py, nodes: 1}", "job.yaml:3: nodes is only for the first role"),
+        (
+            "r: {script: a.py, args: ['${tt.url}']}",
+            "the role r uses ${tt.url}, and there is no such role; did you mean t?",
+        ),
+        ("r: {script: a.py, env: {A: '${db.url}'}}", "no such role; to pass it on as text, write $${db.url}"),
+        ("r: {script: a.py, args: ['${r.url}']}", "job.yaml:3: the role r would wait for its own URL (r uses r)"),
+        ("r: {script: a.py, args: ['${s.url}']}\n  s: {script: a.py, args: ['${r.url}']}", "(r uses s uses r)"),
+        ("r: {command: ls}\n  s: {script: a.py, args: ['${r.url}']}", "job.yaml:3: the role r needs health"),
+        ("r: {command: 'ls ${t.url}'}", "the role r depends on ${t.url}, so each of the two would restart the other"),
+        ("r: {script: a.py, probe: /x}", "the role r has probe, and so needs health"),
+        ("r: {script: a.py, health: /, probe: x}", "job.yaml:3: probe is 'x': expected a path"),
+        ("r: {script: a.py, health: /, probe_body: '{}'}", "the role r has probe_body, and so needs probe"),
+        ("r: {script: a.py, health: /, probe: /x, probe_body: '{a'}", "job.yaml:3: probe_body is '{a': expected JSON"),
+        ("r: {script: a.py, health: /, probe: /x, probe_body: {a: 1}}", "put the JSON in single quotes"),
         ("r: a.py", "job.yaml:3: the role r takes a mapping"),
         ("../r: {script: a.py}", "job.yaml:3: '../r' cannot name a role"),
         ("T: {script: a.py}", "job.yaml:3: the role T is there a second time"),
@@ -94,6 +109,22 @@ def test_a_mistake_is_named_with_its_place(job, second_role, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         job(f"roles:\n  t: {{script: a.py}}\n  {second_role}", gpus=2)
     assert sorted(path.name for path in Path().iterdir()) == ["a.py", "job.yaml"]
+
+
+def test_urls_and_a_new_port_are_filled_in_at_each_start_and_other_text_is_left(job):
+    read = job(
+        "roles:\n  t: {script: a.py, args: ['--at=${S.url}/v1', '$${db.url}', '${a.b}'], env: {AT: '${s.url}', B: c}}\n"
+        "  s: {script: a.py, args: ['${port}'], health: /up, on_ready: [echo, '${port}']}"
+    )
+    assert (read.role.uses_urls, role_jobs.variables_of_a_start(read)) == (["s"], ["AT"])
+    started = role_jobs.for_one_start(read, {"s": Address(0, 0, "n1", "::1", 80).url}, None)
+    assert started.command[3:] == ["--at=http://[::1]:80/v1", "${db.url}", "${a.b}"]
+    assert started.program.args == [word.encode() for word in started.command[3:]]
+    assert started.environment == {"AT": "http://[::1]:80", "B": "c"}
+
+    server = role_jobs.for_one_start(replicas(read)[0][0], {}, 81)
+    assert (server.program.args, server.role.on_ready) == ([b"81"], ["echo", "81"])
+    assert (server.role.health, server.environment["GOODPUT_PORT"]) == ("http://127.0.0.1:81/up", "81")
 
 
 def test_a_script_beside_roles_is_refused(job):
