@@ -119,7 +119,8 @@ class GenerationTracker:
             self.alive_at = now
             seconds = now - self._booked_at
             # A request that is open at only one end is counted whole in the interval in which it ends.
-            busy = seconds if before.pending and counters.pending else counters.seconds - before.seconds
+            is_whole = (before.pending and counters.pending) or not counters.seconds
+            busy = seconds if is_whole else counters.seconds - before.seconds
             return self._book(now, counters, min(max(busy, 0.0), seconds), 0)
         if self._has_missed_probe and self._is_probed:
             return None

@@ -17,7 +17,7 @@ ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
 
 def note(event, **facts):
-    with open("out/rank-0.jsonl", "a") as file:
+    with Path("out/rank-0.jsonl").open("a") as file:
         file.write(json.dumps({"event": event, "time": time.time(), "attempt": ATTEMPT, **facts}) + "\n")
 
 
@@ -94,7 +94,9 @@ def train(model, url):
 
     class Faults(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
-            note("step", step=state.global_step, version=trainer.model_version, used=len(trainer._trained_groups))
+            first = trainer.rollout_worker._loop_kwargs["dataset_start_index"]
+            used = [first + group for group in trainer._trained_groups | trainer._dropped_groups]
+            note("step", step=state.global_step, version=trainer.model_version, used=used)
             if (ATTEMPT, state.global_step) == (0, 9):
                 os.kill(requests.get(f"{url}/v1/models", timeout=60).json()["pid"], signal.SIGKILL)
                 time.sleep(600)

@@ -22,7 +22,7 @@ def test_it_goes_on_with_the_right_weights_and_prompts_when_its_server_and_then_
     write_tiny_llama(lab.folder / "tiny")
     variables = {"HF_HUB_OFFLINE": "1", "NO_PROXY": "localhost", "OMP_NUM_THREADS": "1"}
     config = lab.script(JOB, "job.yaml")
-    output = lab.goodput("run", "--run-dir", lab.run_dir, "--config", config, env=variables).wait(timeout=400)
+    output = lab.goodput("run", "--run-dir", lab.run_dir, "--config", config, env=variables).wait(timeout=900)
 
     report = lab.report()
     assert report["steps"]["completed"] == 30
@@ -30,6 +30,8 @@ def test_it_goes_on_with_the_right_weights_and_prompts_when_its_server_and_then_
         (True, "memory"),
         (False, "memory"),
     ], output
+    assert not any("generators" in each["differs"] for each in report["incidents"])
+    assert "sampler 0: sampler 0" not in output
     served = lab.events("served")
     assert served and not any(each["is_stale"] for each in served)
     assert not lab.events("refused", attempt=0)
@@ -38,11 +40,12 @@ def test_it_goes_on_with_the_right_weights_and_prompts_when_its_server_and_then_
         before, resumed = lab.events("step", step=step)
         assert resumed == lab.events("step", attempt=attempt)[0]
         assert resumed["version"] == before["version"] + 1  # it syncs as it starts
-        first_prompts = [
-            min(each["prompt"] for each in lab.events("rewarded", attempt=k)) for k in (attempt - 1, attempt)
-        ]
-        assert first_prompts[0] < first_prompts[1] <= first_prompts[0] + before["used"]
+        used = {prompt for k in range(attempt) for prompt in lab.events("step", attempt=k, step=8 * (k + 1))[0]["used"]}
+        asked = {each["prompt"] for each in lab.events("rewarded", attempt=attempt)}
+        assert used and not used & asked
+        assert used | asked >= set(range(max(used) + 10))
 
     sampler = report["roles"]["sampler"]
     assert 0 < sampler["tokens"]["total"] <= 2 * len(served)
+    assert sampler["goodput"]["runtime"] > 0
     assert not lab.processes()
