@@ -5,6 +5,7 @@ So a replica has all that a job has (warm restarts, hang detection, snapshots, a
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import logging
 from typing import Any
@@ -35,6 +36,7 @@ class RoleReplicaManager:
         self._run = run
         self._interface = interface
         self._reporter = reporter
+        self._job_context = contextvars.copy_context()
         self._running: list[asyncio.Task[None]] = []
         self._lock = asyncio.Lock()
         self._ending: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
@@ -77,7 +79,7 @@ class RoleReplicaManager:
             status = "failed"
         if status == "failed" and not ending.done():
             self._failed.append(ReplicaFailed(placed.role.name, placed.replica))
-            self._reporter.send(self._failed[-1])
+            self._tell_job(self._failed[-1])
 
     async def _lead(self, placed: PlacedReplica, lost: list[str], ending: asyncio.Future[Status]) -> Status:
         began = now()
@@ -104,12 +106,16 @@ class RoleReplicaManager:
         """A trainer that went on would sample from the server's first weights, and take them for its own."""
         report = ServerStarts(placed.role.name, placed.replica, has_moved or start.restart_count > 0)
         may_start = self._waiting[report] = asyncio.get_running_loop().create_future()
-        self._reporter.send(report)
+        self._tell_job(report)
         try:
             awaited: list[asyncio.Future[Any]] = [may_start, ending]
             await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._waiting.pop(report, None)
+
+    def _tell_job(self, report: Report) -> None:
+        """A leader on this node acts at once, and what it says must not bear the replica's name."""
+        self._job_context.run(self._reporter.send, report)
 
     def _open(self, placed: PlacedReplica, lost: list[str], began: float) -> tuple[OpenedRun, Epoch, str | None]:
         """Blocks. The last is the node that was hosting this replica when it was lost, in this launch of the job."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 
 import pytest
 from hypothesis import given
@@ -109,8 +108,8 @@ def test_a_server_is_frozen_only_if_it_does_not_serve_a_probe_either(answers, pr
 
     async def watch(url):
         watch = GenerationWatch(PatientClient(url, 30), probe, timeout, booked.append, warnings.append)
-        began = time.monotonic()
         tracker = await watch.begin()
+        began = tracker.alive_at
         watching = asyncio.create_task(watch.until_frozen(tracker))
         while not watching.done() and tracker.alive_at < began + 2.5 * timeout:
             await asyncio.sleep(0.01)
