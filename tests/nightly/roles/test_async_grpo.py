@@ -22,7 +22,7 @@ def test_it_goes_on_with_the_right_weights_and_prompts_when_its_server_and_then_
     write_tiny_llama(lab.folder / "tiny")
     variables = {"HF_HUB_OFFLINE": "1", "NO_PROXY": "localhost", "OMP_NUM_THREADS": "1"}
     config = lab.script(JOB, "job.yaml")
-    output = lab.goodput("run", "--run-dir", lab.run_dir, "--config", config, env=variables).wait(timeout=900)
+    output = lab.goodput("run", "--run-dir", lab.run_dir, "--config", config, env=variables).wait(timeout=590)
 
     report = lab.report()
     assert report["steps"]["completed"] == 30

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from goodput.utils.aio import to_daemon_thread
+from goodput.utils.log import ignoring
 
 _MAX_BYTES = 16 << 20
 
@@ -22,7 +23,7 @@ class Answer(NamedTuple):
 
     def field(self, *keys: str) -> Any:
         """Of a JSON answer. None if it has none."""
-        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        with ignoring(ValueError, LookupError, TypeError, RecursionError):
             value = json.loads(self.text)
             for key in keys:
                 value = value[key]
