@@ -26,7 +26,7 @@ REAL_JOBS := $(BIN)/pytest -n $$(( $(JOBS) * 3 / 2 )) --dist worksteal
 test-all: test .venv/.stacks
 	$(REAL_JOBS) tests/platforms tests/jobs
 
-nightly: .venv/.stacks .venv/.extras
+nightly: .venv/.stacks .venv/.extras .venv/.llama
 	$(REAL_JOBS) tests/nightly
 
 core-test:
@@ -83,6 +83,12 @@ EXTRA := $(BIN)/pip install --quiet --upgrade --target .venv/extras
 		dacite json-repair "modelscope<1.36" simplejson sortedcontainers zstandard nltk rouge pillow
 	$(EXTRA)/rllib --no-deps gymnasium farama-notifications cloudpickle dm_tree wrapt lz4 ormsgpack scipy tensorboardX
 	$(EXTRA)/loggers "mlflow-skinny==3.19.*" "wandb==0.32.*"
+	touch $@
+
+# A real inference server, and what writes a model for it. It needs micromamba.
+.venv/.llama: $(INSTALLED)
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/extras/llama --channel conda-forge "llama.cpp=9222=cpu*"
+	$(EXTRA)/gguf --no-deps "gguf==0.19.*"
 	touch $@
 
 .venv/.demo: pyproject.toml constraints.txt

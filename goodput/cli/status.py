@@ -63,7 +63,9 @@ def _render(status: RunStatus, run_dir: RunDir) -> str:
         lines.append(f"  {node.name:<{width}}  {node.state:<7}  {detail}".rstrip())
     lines += ["", "Roles"] if status.roles else []
     for name, role in status.roles.items():
-        lines.append(f"  {name}: {role.up} of {role.replicas} up; runtime goodput {role.runtime_goodput:.1%}")
+        lines.append(
+            f"  {name}: {role.up} of {role.replicas} up; runtime goodput {phrases.percent(role.runtime_goodput)}"
+        )
     lines += ["", "Last incidents"] if status.incidents else []
     for incident in status.incidents:
         lines.append(f"  {phrases.moment(incident.time)}  {incident_phrases.headline(incident)}: {incident.action}")

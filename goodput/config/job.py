@@ -26,6 +26,7 @@ from goodput.config.flags import torchruns_parser
 from goodput.config.program import GuestNode, Program
 from goodput.config.roles import PlacedReplica
 from goodput.errors import UsageError
+from goodput.monitors.generation import Probe
 from goodput.scheduler.slurm import environment as slurm_env
 from goodput.store.run_dir import RunDir
 from goodput.utils.connections import is_loopback
@@ -43,6 +44,8 @@ class RolePlacement(NamedTuple):
     """The replicas of each node."""
     gpus: int
     """On each node."""
+    uses_urls: dict[str, list[str]]
+    """For each role, those that it names in a `${ROLE.url}`."""
 
 
 class RoleSpec(NamedTuple):
@@ -57,6 +60,9 @@ class RoleSpec(NamedTuple):
     on_ready: Sequence[str] = ()
     restarts_trainer: bool = False
     """It is a server whose restart loses the weights that the trainer has sent it, with nothing to send them again."""
+    probe: Probe | None = None
+    uses_urls: Sequence[str] = ()
+    """The roles that it names in a `${ROLE.url}`."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from goodput.integrations.trainer_state import (
     whole_checkpoint,
     without_skipping,
 )
-from goodput.integrations.trl import AsyncRollouts, Rollouts
+from goodput.integrations.trl import AsyncRollouts, Rollouts, clear_server
 from goodput.run import attach_trainer
 from goodput.utils.console import say
 from goodput.utils.versions import require_names
@@ -169,6 +169,7 @@ class _Attachment(TrainerCallback):
             state[Rollouts.NAME] = goodput.per_rank(self._rollouts)
             options["on_resize"] = with_own_key(options["on_resize"], Rollouts.NAME, Rollouts.resized)
         if hasattr(trainer, "_trained_groups"):
+            clear_server(trainer)
             state[AsyncRollouts.NAME] = goodput.per_rank(AsyncRollouts(trainer))
             options["on_resize"] = with_own_key(options["on_resize"], AsyncRollouts.NAME, lambda old: old[0])
         stage = attach_trainer({**state, **self._state}, **options)
@@ -218,6 +219,7 @@ class _Attachment(TrainerCallback):
         if self._resuming:
             self._loop.resume_totals()
             self._has_exact_place = not position.resized and self._loop.resume_data(in_epoch=position.samples > 0)
+            self._rewinds = hasattr(self._trainer, "_trained_groups")  # whose one epoch of rollouts begins again
             start_evaluation_workers(self._trainer)
             self._attached.restore_generators()
 

@@ -171,7 +171,8 @@ class LoopState:
             totals, metrics = json.loads(loaded["totals"])
             vars(self._trainer).update(totals)
             for mode in metrics.keys() & {"train", "eval"}:
-                self._trainer._metrics[mode].update(metrics[mode])
+                for name, values in metrics[mode].items():  # JSON has made lists of the pairs that stand for ratios
+                    self._trainer._metrics[mode][name] = [tuple(v) if isinstance(v, list) else v for v in values]
             if loaded["loss"] is not None:
                 self._trainer._tr_loss.copy_(loaded["loss"])
 

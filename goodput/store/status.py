@@ -45,7 +45,7 @@ class RoleStatus(msgspec.Struct):
 
     replicas: int
     up: int
-    runtime_goodput: float
+    runtime_goodput: float | None
 
 
 class Stall(msgspec.Struct):

@@ -157,6 +157,8 @@ def roles(summary: Summary) -> list[tuple[str, str]]:
             name,
             f"runtime goodput {percent(role.goodput.runtime)}; {plural(role.replicas, 'replica')}, "
             f"{plural(len(role.incidents), 'incident')}, {amount(role.cost.total_gpu_hours)} GPU-hours"
+            + ("; it shows no token counters" if role.goodput.runtime is None else "")
+            + (f"; {role.tokens.total:,.0f} tokens" if role.tokens else "")
             + ("; failed and no longer restarted" if role.status == "failed" != summary.status else ""),
         )
         for name, role in (summary.roles or {}).items()

@@ -6,6 +6,7 @@
     node_pool                owns the state of each node
     checkpoint_coordinator   owns the snapshots, and moves them to peers and to storage
     role_scheduler           owns the placement of other roles' replicas
+    role_urls                waits for the URLs that the workers name, and follows them
     monitors/                watch an attempt for hangs, stragglers and corruption
 
 Each piece of state has one owner, and the others change it only through that owner's methods.

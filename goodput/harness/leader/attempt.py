@@ -78,6 +78,8 @@ class Attempt:
         self.assignment = assignment
         self.phase = AttemptPhase.RUNNING
         self.has_kept_workers = False
+        self.urls: dict[str, str] = {}
+        """Of the roles that the workers name. Set it before `start`."""
         self.mixed_code = ""
         """What differs, if the ranks do not run the same code."""
         self._sources: dict[str, tuple[str, str]] = {}
@@ -200,6 +202,7 @@ class Attempt:
             first_rank=0,
             world_size=assignment.world_size,
             master=master,
+            urls=self.urls,
             had_steps=state.step > 0 and (restart_count > 0 or not state.lineage.begins_anew),
             finished_attempts=state.finished_attempts,
             script_saved=script_saves.known(self._context),

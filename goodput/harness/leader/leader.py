@@ -146,6 +146,7 @@ class Leader:
         self._context.agents.subscribe(lambda *_: None)
         self._checkpoints.give_up()
         self._allocation.close()
+        self._roles.close()
 
     async def _run_attempt(self) -> Status | None:
         """Returns the job's status if this ends it."""
@@ -158,7 +159,7 @@ class Leader:
         await self._health.check_active_nodes()
         began = now()
         first = assignment.nodes[0]
-        await self._roles.prepare_attempt()
+        urls = await self._roles.prepare_attempt(assignment, lambda: self.planned_stops.is_leader_leaving)
         meeting_point = self._in_place.meeting_point(assignment)
         opened = await self._pool.require({first: meeting_point}, self._in_place.time_to_open)
         opened.raise_errors()
@@ -175,6 +176,8 @@ class Leader:
             return self._recover(loss, AttemptProgress(None, now() - began), now())
         if opened.failures or not (self._pool.is_intact(assignment) and self._checkpoints.can_restore(source)):
             return None
+        if urls is None:
+            return None
         self._stop.nodes_reassigned()
         self.rollbacks.begin_attempt()
         if disk_server := self._context.disk_server:
@@ -186,6 +189,7 @@ class Leader:
         attempt = self._attempt = self._in_place.attempt_class(
             self._context, self._pool, self._checkpoints, self._monitor_history, assignment, began
         )
+        self._roles.give_urls(attempt, urls)
         cold = self._start_cold
         await attempt.start(
             source,

@@ -112,6 +112,8 @@ class StartWorkers(Request[bool], frozen=True, kw_only=True):
     first_rank: int
     world_size: int
     master: Address
+    urls: dict[str, str] = {}
+    """What each `${ROLE.url}` stands for."""
     source: Source | None = None
     had_steps: bool = False
     finished_attempts: int = 0

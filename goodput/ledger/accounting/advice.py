@@ -287,9 +287,10 @@ def _steps(summary: Summary, pool: NodeTimes) -> Iterator[Advice]:
         topic = "starved"
         change = "Give the trainer more rollouts: more replicas, or a looser bound on staleness"
         reason = "The trainer was starved of rollouts. " + " ".join(
-            f"The role {name} worked for {role.goodput.runtime or 0:.0%} of its time, on "
+            f"The role {name} worked for {role.goodput.runtime:.0%} of its time, on "
             f"{plural(role.replicas, 'replica')}, with {plural(len(role.incidents), 'incident')}."
             for name, role in others
+            if role.goodput.runtime is not None
         )
     yield Advice(topic=topic, change=change, reason=reason, seconds=summary.seconds["data"], at_most=True)
     stragglers = [each for each in summary.incidents if each.kind == "straggler"]

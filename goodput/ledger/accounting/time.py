@@ -16,7 +16,7 @@ from goodput.ledger.accounting.advice import LongestWaits, advise
 from goodput.ledger.accounting.history import AttemptRecord, RunHistory, warm_up_seconds
 from goodput.ledger.accounting.incidents import IncidentCosts, attempt_of
 from goodput.ledger.accounting.nodes import GpuTime, NodeTimes, cost
-from goodput.ledger.accounting.roles import RlMetrics, merge, rl, sum_by_name
+from goodput.ledger.accounting.roles import UNMEASURED, RlMetrics, goodput_of, merge, rl, sum_by_name
 from goodput.ledger.accounting.summary import ActorTime, Cost, Goodput, Rl, Steps, Summary
 from goodput.ledger.accounting.work import Totals, Work, profile, work_totals
 
@@ -182,7 +182,7 @@ class TimeAccounting:
         return self._seconds | {"productive": self._settled}
 
     def goodput(self) -> Goodput:
-        return Goodput.of(self.seconds(), self.step, self.work.totals().mfu)
+        return goodput_of(self.seconds(), self.phases, self.step, self.work.totals().mfu)
 
     def recent(self) -> Totals | None:
         """What the newest window of steps was worth."""
@@ -323,6 +323,7 @@ class TimeAccounting:
             ("data", event.data),
             ("checkpoint", event.checkpoint),
             ("straggler", event.straggler),
+            ("other", event.phases.get(UNMEASURED)),
         ):
             if seconds:
                 left -= self._move(min(seconds, left), "productive", category)
@@ -455,9 +456,10 @@ class TimeAccounting:
             self.incident_costs.charge(downtime_incident, part or self.incident_costs.part_for(category), seconds)
 
 
-def runtime_goodput(replicas: Collection[TimeAccounting]) -> float:
+def runtime_goodput(replicas: Collection[TimeAccounting]) -> float | None:
     seconds = sum_by_name(accounting.seconds() for accounting in replicas)
-    return Goodput.of(seconds, sum(accounting.step for accounting in replicas), None).runtime or 0.0
+    phases = sum_by_name(accounting.phases for accounting in replicas)
+    return goodput_of(seconds, phases, sum(accounting.step for accounting in replicas), None).runtime
 
 
 def _gone_back(newest: _Saved | None, step: int, left: int | None) -> _Saved | None:

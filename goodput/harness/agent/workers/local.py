@@ -143,7 +143,9 @@ class LocalWorkers:
             await self._fork_servers.first_pass()
         if job.role and job.role.on_ready:
             with contextlib.closing(self._interface.listen()) as free:
-                job = role_jobs.on_port(job, free.getsockname()[1])
+                job = role_jobs.for_one_start(job, command.urls, free.getsockname()[1])
+        elif job.role:
+            job = role_jobs.for_one_start(job, command.urls, None)
         inherited = setup.environment | job.environment
         environments = {i: worker_environment(inherited, job.config, command, i) for i in range(workers)}
         ranks = range(command.first_rank, command.first_rank + workers)
@@ -352,6 +354,7 @@ class LocalWorkers:
         # The server has every variable that a worker has, so that a module which reads one is seen to.
         environment = dict.fromkeys(PER_WORKER, "") | self._example_environment()
         varying = ["CUDA_VISIBLE_DEVICES"] if job.config.virtual_local_rank else []
+        varying += role_jobs.variables_of_a_start(job)
 
         def keep(plan: PreloadPlan) -> None:
             if self._is_first_node:
