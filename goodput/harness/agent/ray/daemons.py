@@ -32,10 +32,10 @@ _DEFAULTS = {
 _TAIL = 2000
 
 
-def ray_environment(inherited: Mapping[str, str], job_key: bytes, folder: Path, *, is_alone: bool) -> dict[str, str]:
+def ray_environment(inherited: Mapping[str, str], job_key: bytes, folder: Path, *, on_loopback: bool) -> dict[str, str]:
     """For every process of the job."""
     ours = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": derive(job_key, "ray").hex(), "RAY_TMPDIR": str(folder)}
-    if is_alone:  # despite its name, this is what keeps Ray on loopback
+    if on_loopback:  # despite its name, this is what keeps Ray on loopback
         ours["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     return _DEFAULTS | {name: value for name, value in inherited.items() if name != "RAY_ADDRESS"} | ours
 

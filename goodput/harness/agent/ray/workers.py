@@ -38,6 +38,7 @@ from goodput.monitors.hangs.actors import DRIVER, TASKS, Actor, ActorStatus
 from goodput.monitors.signatures import Finding
 from goodput.store.outbox import outbox
 from goodput.utils.aio import create_task, now, to_daemon_thread
+from goodput.utils.connections import is_loopback
 from goodput.utils.log import ignoring, logger
 from goodput.utils.threads import run_in_daemon_thread
 
@@ -170,9 +171,13 @@ class RayWorkers(LocalWorkers):
     def _is_first_node(self) -> bool:
         return self._driver is not None
 
+    @property
+    def _is_on_loopback(self) -> bool:
+        return not self._job.clustered or is_loopback(self._interface.advertised)
+
     def _example_environment(self) -> dict[str, str]:
-        is_alone = not self._job.clustered
-        return ray_environment(self._setup.environment, self._run.job_key.value, self._folder, is_alone=is_alone)
+        key = self._run.job_key.value
+        return ray_environment(self._setup.environment, key, self._folder, on_loopback=self._is_on_loopback)
 
     # The cluster.
 
@@ -212,7 +217,7 @@ class RayWorkers(LocalWorkers):
             await self._actors.sweep([])
 
     async def _own_ip(self) -> str:
-        if not self._job.clustered:
+        if self._is_on_loopback:
             return "127.0.0.1"
         found = await to_daemon_thread(lambda: socket.getaddrinfo(self._interface.advertised, None))
         return str(min(found)[4][0])  # IPv4 first
@@ -322,7 +327,8 @@ class RayWorkers(LocalWorkers):
         if self._report and self._attempt and (is_last or now() > self._timed_at + _TIME_CALLS_EVERY):
             self._timed_at = now()
             actors = Counter(each.actor.name for each in processes)
-            self._report(reports.CallsTimed(self._attempt.attempt, self._seconds.take(), dict(actors)))
+            if seconds := self._seconds.take():
+                self._report(reports.CallsTimed(self._attempt.attempt, seconds, dict(actors)))
 
     def _read(self, process: RayProcess) -> None:
         handle = process.handle
