@@ -32,11 +32,46 @@ class _Unread(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for each in leaves((args, kwargs)):
-            if type(each) is cls:
-                each.__dict__.pop("on_read")()
-                each.__class__ = Tensor  # type: ignore[assignment]
-        return func(*args, **(kwargs or {}))
+        return _call_as_read(cls, func, args, kwargs)
+
+
+@functools.cache
+def _unread_class(usual: type[Tensor]) -> type[Tensor] | None:
+    """The class that stands in for a gradient's usual one; None if a read of it cannot be seen."""
+    if usual is Tensor:
+        return torch_private.allow_foreach(_Unread)
+    if usual.__name__ != "DTensor":
+        return None
+
+    class UnreadDTensor(usual):  # type: ignore[valid-type,misc]
+        """Autograd reaches a DTensor through the dispatcher, and FSDP2 and `to_local` through an attribute."""
+
+        __slots__ = ()
+
+        @classmethod
+        def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return _call_as_read(cls, func, args, kwargs)
+
+        def __getattribute__(self, name: str) -> Any:
+            if not name.startswith("__"):
+                _reveal(self)()
+            return object.__getattribute__(self, name)
+
+    return torch_private.allow_foreach(UnreadDTensor)
+
+
+def _call_as_read(unread: type, func: Any, args: Any, kwargs: Any) -> Any:
+    for each in leaves((args, kwargs)):
+        if type(each) is unread:
+            _reveal(each)()
+    return func(*args, **(kwargs or {}))
+
+
+def _reveal(gradient: Tensor) -> Callable[[], None]:
+    """Give a watched gradient its usual class again. Returns what to call if it is being read."""
+    gradient.__class__ = type(gradient).__bases__[0]
+    on_read: Callable[[], None] = gradient.__dict__.pop("on_read")
+    return on_read
 
 
 class _Watch:
@@ -46,17 +81,17 @@ class _Watch:
         self._parameter = parameter
         self._gradient = weakref.ref(gradient)
         self._has_changed = torch_private.watch_changes(gradient)
-        self._was_read = type(gradient) is not Tensor and not is_dtensor(gradient)
-        if type(gradient) is Tensor:
+        self._unread = _unread_class(type(gradient))
+        self._was_read = self._unread is None
+        if self._unread:
             gradient.__dict__["on_read"] = self._note_read
-            gradient.__class__ = _Unread
+            gradient.__class__ = self._unread
 
     def end(self) -> bool:
         """Whether it has been dropped without a use."""
         gradient = self._gradient()
-        if type(gradient) is _Unread:
-            del gradient.__dict__["on_read"]
-            gradient.__class__ = Tensor  # type: ignore[assignment]
+        if gradient is not None and type(gradient) is self._unread:
+            _reveal(gradient)
         is_dropped = gradient is None or gradient is not self._parameter.grad
         return is_dropped and not (self._was_read or self._has_changed())
 
