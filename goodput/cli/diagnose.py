@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from goodput.analysis.logs.candidates import format_who
+from goodput.analysis.logs.advice import advise
+from goodput.analysis.logs.candidates import SHOWN_NODES, format_who
 from goodput.analysis.logs.diagnosis import UNKNOWN, diagnose
 from goodput.analysis.logs.job_files import JobFiles, LogScan, find_files
 from goodput.cli.arguments import location_argument, path_argument
@@ -26,13 +27,6 @@ from goodput.utils.console import plural, printable, say
 from goodput.utils.log import ignoring
 
 _SHOWN = 8
-_ADVICE: dict[Action, str] = {
-    "restart": "restart the job; if it fails the same way again, a restart is not the cure",
-    "replace_node": "restart the job without the faulty node",
-    "requeue": "submit the job again",
-    "stop": "fix the cause first; a restart would fail the same way",
-    "none": "nothing; the job went on to finish",
-}
 _DONE: dict[Action, str] = {
     "restart": "restarted the workers",
     "replace_node": "replaced the node",
@@ -112,7 +106,8 @@ def _from_files(given: Sequence[Path], signatures: Signatures) -> _Result:
 
 
 def _render(incident: IncidentSummary) -> str:
-    return printable("\n  ".join([_heading(incident), *incident.evidence, f"next: {_ADVICE[incident.action]}"]))
+    nodes = [f"the nodes are {', '.join(incident.nodes)}"] if len(incident.nodes) > SHOWN_NODES else []
+    return printable("\n  ".join([_heading(incident), *incident.evidence, *nodes, f"next: {advise(incident)}"]))
 
 
 def _render_recorded(incident: IncidentSummary, run_dir: Location) -> str:

@@ -56,6 +56,7 @@ _TRANSIENT = re.compile(
 )
 
 _EXCERPT = 300
+_PREVIOUS_XID = "caused by previous Xid"
 
 _SIGNALS: dict[int, tuple[str, Causality, Remedy]] = {
     signal.SIGKILL: ("killed", "ambiguous", "retry"),  # the OOM killer, the scheduler or a person
@@ -317,6 +318,8 @@ def _patterns(signature: Signature) -> list[re.Pattern[str]]:
     if signature.text:
         sources.append("|".join(map(re.escape, signature.text)))
     if signature.xid:
-        sources.append(rf"NVRM: Xid \([^)]*\): (?:{'|'.join(map(str, signature.xid))})\b")
+        # Xid 45 is the clean-up after another, and means what that one does if it names it.
+        codes = "|".join(map(str, signature.xid))
+        sources.append(rf"NVRM: Xid \([^)]*\): (?:45,.*{_PREVIOUS_XID} |(?!45,.*{_PREVIOUS_XID}))(?:{codes})\b")
     patterns = [re.compile(source, re.IGNORECASE) for source in sources]
     return [*patterns, signature.regex] if signature.regex else patterns

@@ -28,6 +28,11 @@
   kind: gpu_fault
   remedy: replace_node
   text: [uncorrectable ECC error encountered, cudaErrorECCUncorrectable]
+- cause: nvlink  # only the earlier line says whether it was fatal. Sound nodes log these when a peer goes
+  role: ambiguous
+  kind: gpu_fault
+  text: caused by previous Xid
+  xid: [144, 145, 146, 147, 148, 149, 150]
 - {cause: nvlink, kind: gpu_fault, remedy: replace_node, xid: [74, 144, 145, 146, 147, 148, 149, 150]}
 - {cause: nvlink, kind: gpu_fault, remedy: replace_node, text: uncorrectable NVLink error detected}
 - {cause: gpu_firmware, kind: gpu_fault, remedy: replace_node, xid: [119, 120]}
@@ -158,6 +163,11 @@
   role: ambiguous
   text: [Call to ibv_, NET/OFI]
   regex: "NCCL WARN (Call to ibv_\\w+ failed|NET/OFI (?!.*initialization failed).*(Couldn't|Unable to|failed))"
+- {cause: ucx_error, role: ambiguous, text: [UCX  ERROR, UCX ERROR]}
+- cause: mpi_error
+  role: ambiguous
+  text: ["*** An error occurred in MPI_", Fatal error in MPI_, Fatal error in PMPI_, Fatal error in internal_]
+- {cause: daemon_lost, role: ambiguous, kind: node_lost, text: Remote daemon, regex: 'daemon *: \[\S+ on node '}
 - cause: watchdog_stuck
   role: ambiguous
   kind: hang
@@ -250,8 +260,6 @@
 - cause: worker_failed
   role: symptom
   text: [See root cause above, See stack trace for root cause, See stack trace (above) for the root cause]
-- cause: cancelled  # srun cancels its own step when a task fails
+- cause: step_cancelled  # by scancel, or by srun itself when a task fails or aborts
   role: symptom
-  kind: preemption
-  remedy: requeue
   text: " CANCELLED AT "

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from goodput.analysis.logs.deaths import WORKER_DIED
 from goodput.analysis.logs.mentions import EXCEPTION, EXIT_CODE, LoggedError, Severity
+from goodput.analysis.logs.nodes import expand
 from goodput.ledger.accounting.summary import IncidentSummary
 from goodput.ledger.events import Action
 from goodput.monitors.hangs.waits import WaitAnalysis
 from goodput.monitors.signatures import Finding, Remedy
 from goodput.utils.console import format_ranks
 
-FROM_LAUNCHERS = {"worker_failed", "terminated", "cancelled"}
+FROM_LAUNCHERS = {"worker_failed", "terminated", "step_cancelled", "interrupted"}
 """Symptoms that say only that the job was ended."""
 
 # Deaths that a process brings on itself after an error, as against a signal that needs no error before it.
@@ -36,7 +37,11 @@ _ACTIONS: dict[Remedy, Action] = {
 _EXPLAINING = {"host_oom", "device_assert", "duplicate_gpu", "shm_full", "shm_too_small"}
 # and these before the errors that explain them.
 _VAGUE = {"cuda_error", "dataloader_died", "nccl_misuse"}
-_SHOWN_NODES = 8
+# An ambiguous error that points at the process or the node that prints it,
+_LOCAL = {"link_error", "network_setup", "daemon_lost"}
+# and one that does so unless other nodes print it too.
+_LOCAL_IF_ALONE = {"ucx_error", "mpi_error"}
+SHOWN_NODES = 8
 
 
 def not_survived(mentions: Sequence[LoggedError], finished: bool) -> list[LoggedError]:
@@ -61,7 +66,8 @@ def own_failures(mentions: Sequence[LoggedError]) -> list[LoggedError]:
     waiting = victims(mentions)
     causes = {mention.finding.cause for mention in mentions}
     killed = any(m.death and m.finding.cause == "killed" and m.finding.causality != "symptom" for m in mentions)
-    notices = _first_lines(m for m in mentions if m.finding.kind == "preemption" and m.finding.causality != "symptom")
+    notices = _first_lines(m for m in mentions if m.finding.kind == "preemption" or m.finding.cause == "hangup")
+    stops = _first_lines(filter(_tells_to_stop, mentions))
     explained = any(
         not m.death and m.finding.causality == "ambiguous" and m.severity > Severity.WARNING for m in mentions
     )
@@ -69,11 +75,16 @@ def own_failures(mentions: Sequence[LoggedError]) -> list[LoggedError]:
 
     def is_side_effect(error: LoggedError) -> bool:
         broken_pipe = killed and _BROKEN_PIPE.match(error.finding.line) is not None
-        return error.finding.cause == EXCEPTION and (broken_pipe or _comes_after(error, notices))
+        if error.finding.cause == EXCEPTION and broken_pipe:
+            return True
+        is_vague = error.finding.cause in (EXCEPTION, *_VAGUE, *_LOCAL_IF_ALONE) and error.finding.kind == "crash"
+        return is_vague and _comes_after(error, stops)
 
     def is_secondary(death: LoggedError) -> bool:
         cause = death.finding.cause
         if notices or "interrupted" in causes or (death.rank is not None and death.rank in waiting):
+            return True
+        if _comes_after(death, stops):
             return True
         if cause == "aborted":  # on a C++ exception, whose message or whose report may carry no rank
             return explained or (bool(waiting) and (None in waiting or death.rank is None))
@@ -105,6 +116,8 @@ def _went_on(mention: LoggedError) -> bool:
     after = mention.aftermath
     if mention.severity == Severity.REPORTED:
         return False
+    if after.habitual:
+        return True
     if mention.finding.kind == "preemption":  # a job trains on for a while after the notice
         return after.sustained and after.finished
     if mention.severity == Severity.FATAL:
@@ -117,7 +130,9 @@ def _went_on(mention: LoggedError) -> bool:
 
 def _is_exit_noise(mention: LoggedError, finished: bool) -> bool:
     """Ranks leave at different times, and those that are left complain of it."""
-    at_exit = mention.aftermath.at_exit and (not mention.death or mention.finding.cause == "aborted")
+    at_exit = mention.aftermath.at_exit and (
+        not mention.death or mention.finding.cause in ("aborted", "step_cancelled")
+    )
     return (at_exit or (finished and not mention.death)) and _is_minor(mention)
 
 
@@ -131,7 +146,11 @@ def _is_minor(mention: LoggedError) -> bool:
 def _shows_failure(mention: LoggedError) -> bool:
     if mention.finding.cause == EXCEPTION and not mention.raised and not mention.aftermath.last:
         return False  # programs print the name of an exception that they have caught
-    if mention.finding.cause == EXCEPTION and mention.severity == Severity.ERROR and mention.aftermath.outlived:
+    if (
+        mention.finding.cause in (EXCEPTION, "ucx_error")
+        and mention.severity == Severity.ERROR
+        and mention.aftermath.outlived
+    ):
         return False
     if mention.raised and mention.aftermath.last:  # the job may wait for a thread that has died
         return True
@@ -147,7 +166,17 @@ def _may_be_fatal(mention: LoggedError, waited: bool) -> bool:
 def _begins_the_end(mention: LoggedError) -> bool:
     """True if the launcher goes on to kill what is left of the job."""
     cause = mention.finding.cause
-    return cause == "cancelled" or (mention.severity == Severity.REPORTED and cause not in ("killed", "terminated"))
+    if cause in ("cancelled", "step_cancelled"):
+        return True
+    return mention.severity == Severity.REPORTED and cause not in ("killed", "terminated")
+
+
+def _tells_to_stop(mention: LoggedError) -> bool:
+    """True for a scheduler's notice, and for a signal from outside to the launcher."""
+    finding = mention.finding
+    if finding.kind == "preemption" or finding.cause in ("hangup", "interrupted"):
+        return True
+    return finding.cause == "terminated" and "death signal" in finding.line
 
 
 def _first_lines(mentions: Iterable[LoggedError]) -> dict[str, int]:
@@ -224,13 +253,18 @@ def from_waits(analysis: WaitAnalysis, hosts: Mapping[int, str]) -> Candidate:
 def who(mentions: Sequence[LoggedError]) -> tuple[list[int], list[str]]:
     """The ranks and nodes that the mentions are about."""
     ranks = sorted({mention.rank for mention in mentions if mention.rank is not None})
-    return ranks, sorted({mention.node for mention in mentions if mention.node})
+    return ranks, sorted({node for mention in mentions if mention.node for node in expand(mention.node)})
+
+
+def peers(mentions: Sequence[LoggedError]) -> list[str]:
+    """The nodes at the other end of the connections that failed."""
+    return sorted({mention.peer for mention in mentions if mention.peer and mention.peer != mention.node})
 
 
 def format_who(ranks: Sequence[int], nodes: Sequence[str]) -> str:
     """As in `ranks 3-4 on n1`."""
-    more = len(nodes) - _SHOWN_NODES
-    names = ", ".join(nodes[:_SHOWN_NODES]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(nodes) - SHOWN_NODES
+    names = ", ".join(nodes[:SHOWN_NODES]) + (f" and {more:,} more" if more > 0 else "")
     return " on ".join(filter(None, [format_ranks(ranks) if ranks else "", names]))
 
 
@@ -241,14 +275,24 @@ def _candidate(same: Sequence[LoggedError], waiting: set[int | None]) -> Candida
     if tier == Tier.EXIT and len(ranks) == 1 and waiting and None not in waiting:
         tier = Tier.DEATH
     if tier in (Tier.ROOT, Tier.TIME_LIMIT):
-        blames = finding.kind not in ("desync", "preemption")  # a mismatch is reported by whichever side notices it
+        # A mismatch is reported by whichever side notices it.
+        blames = finding.kind not in ("desync", "preemption") and finding.cause != "hangup"
     else:
-        own = first.death or finding.kind in ("gpu_fault", "hang") or finding.cause in ("link_error", "network_setup")
+        is_local = finding.cause in _LOCAL or (finding.cause in _LOCAL_IF_ALONE and len(nodes) <= 1)
+        own = first.death or finding.kind in ("gpu_fault", "hang") or is_local
         blames = own and finding.causality != "symptom"
+    far_ends = peers(same) if finding.causality != "symptom" else []
+    if len(far_ends) == 1 and len(set(nodes) - set(far_ends)) > 1:  # several nodes cannot reach the same one
+        blames = False
+    elif len(far_ends) > 1 and (hubs := _in_every_link(same)):
+        far_ends = hubs
+        blames = False
+    elif far_ends:
+        blames = True
     evidence = [f"{first.place}: {finding.line}"]
     if first.context and not first.death:
         evidence.append(f"raised as {first.context[0]}")
-    if (ranks or nodes) and not blames:
+    if (ranks or nodes) and not blames and finding.cause != "interrupted":
         finish_note = ", as a symptom of a failure elsewhere" if tier == Tier.SYMPTOM else ""
         evidence.append(f"{finding.cause} was reported by {format_who(ranks, nodes)}{finish_note}")
     incident = IncidentSummary(
@@ -256,11 +300,17 @@ def _candidate(same: Sequence[LoggedError], waiting: set[int | None]) -> Candida
         cause=finding.cause,
         planned=finding.kind == "preemption",
         ranks=ranks if blames else [],
-        nodes=nodes if blames else [],
+        nodes=sorted({*far_ends, *(nodes if blames else [])}),
         action=_ACTIONS[finding.remedy],
         evidence=evidence,
     )
     return Candidate(tier, incident, same)
+
+
+def _in_every_link(same: Sequence[LoggedError]) -> list[str]:
+    """The one node that is at an end of each of several links that failed, if there is one."""
+    links = {frozenset((mention.node, mention.peer)) for mention in same if mention.node and mention.peer}
+    return sorted(frozenset.intersection(*links)) if len(links) > 1 else []
 
 
 def _tier(mention: LoggedError) -> Tier:
@@ -273,6 +323,8 @@ def _tier(mention: LoggedError) -> Tier:
         return Tier.WARNING
     if finding.causality == "root":
         return Tier.TIME_LIMIT if finding.cause == "time_limit" else Tier.ROOT
+    if finding.cause == "interrupted":  # after any sign of the hang that somebody may have been ending
+        return Tier.SYMPTOM
     if finding.causality == "symptom":
         return Tier.ENDED if mention.death or finding.cause in FROM_LAUNCHERS else Tier.SYMPTOM
     if finding.cause == EXIT_CODE:

@@ -21,12 +21,14 @@ MARKERS = (
     *("floating point exception", "terminate called", "Fatal Python error", "received at time", "traps: "),
     *("MPI_ABORT", "non-zero", "Process name: ", "BAD TERMINATION", "low on", "Evicted", "HYDRA_FULL_ERROR"),
     *(": error: ", "can't open file", "' failed", "ChildFailedError", " failure ", "process received SIG"),
+    *("Hangup", " CANCELLED AT "),
 )
 
 # As Linux words them, whichever system reads the log.
 _DESCRIPTIONS = {
     "Killed": signal.SIGKILL,
     "Terminated": signal.SIGTERM,
+    "Hangup": signal.SIGHUP,
     "Aborted": signal.SIGABRT,
     "Segmentation fault": signal.SIGSEGV,
     "Bus error": signal.SIGBUS,
@@ -43,6 +45,12 @@ _OOM = Finding("host_oom", "root", "retry_once", "crash", "")
 _EVICTED = Finding("evicted", "root", "requeue", "preemption", "")
 _NODE_FAILURE = Finding("node_failure", "root", "replace_node", "node_lost", "")
 _TERMINATED = Finding("terminated", "symptom", "retry", "crash", "")
+_STEP_CANCELLED = Finding("step_cancelled", "symptom", "retry", "crash", "")
+# What a terminal sends, when it closes and on Ctrl-C. People interrupt jobs that have hung, so that explains little.
+_FROM_A_TERMINAL: dict[int, Finding] = {
+    signal.SIGHUP: Finding("hangup", "root", "retry", "crash", "got SIGHUP, as when its terminal closes"),
+    signal.SIGINT: Finding("interrupted", "symptom", "stop", "crash", "got SIGINT, as on Ctrl-C"),
+}
 _BAD_COMMAND = Finding("bad_command", "root", "stop", "crash", "")
 _WORKER_DIED = Finding(WORKER_DIED, "ambiguous", "retry", "crash", "")
 
@@ -110,7 +118,11 @@ _FORMS = [
     _Form(r"^\S+\.py: error: |python[\d.]*: can't open file", Severity.UNCAUGHT, _BAD_COMMAND, own=True),
     _Form(r"Test (?:NCCL|CUDA) failure", Severity.UNCAUGHT, own=True),
     _Form(r"HYDRA_FULL_ERROR=1 for a complete|ChildFailedError:", Severity.UNCAUGHT),
-    _Form(r"Received \S+ death signal|Main process received SIG[A-Z]+, exiting", finding=_TERMINATED),
+    # A launcher that is told to stop.
+    _Form(rf"Received (?:Signals\.)?{_SIGNAL} death signal", finding=_TERMINATED),
+    _Form(rf"SignalException: Process \d+ got signal: {_SIGNAL}", finding=_TERMINATED),
+    _Form(rf"Main process received {_SIGNAL}, exiting", finding=_TERMINATED),
+    _Form(r"STEP \S+ ON \S+ CANCELLED AT \S+ \*\*\*", Severity.ERROR, _STEP_CANCELLED),
     _Form(r"^s(?:run|batch): error: (?:Unable to|.*(?:launch|submission) failed)", Severity.UNCAUGHT),
 ]
 # Any other mention of an exit code, such as a container runtime's or a wrapper script's.
@@ -140,7 +152,8 @@ def read_death(text: str, raised: bool) -> Death | None:
         if code == 0 or (form.severity == Severity.ERROR and not form.finding and is_warning(text)):
             return None
         shown = excerpt(text, match.start() if form.finding else match.end())
-        finding = replace(form.finding, line=shown) if form.finding else exit_finding(code, shown)
+        is_settled = form.finding and -(code or 0) not in _FROM_A_TERMINAL
+        finding = replace(form.finding, line=shown) if form.finding and is_settled else exit_finding(code, shown)
         rank, local, pid = (int(digits) if (digits := found.get(name)) else None for name in ("rank", "local", "pid"))
         return Death(finding, form.severity, rank, local, found.get("node"), pid, form.own)
     return None
@@ -149,7 +162,7 @@ def read_death(text: str, raised: bool) -> Death | None:
 def exit_finding(code: int | None, line: str) -> Finding:
     """What an exit code says. A negative one is a signal, and None is not known."""
     if signum := _signal_behind(code or 0):
-        finding = signal_finding(signum)
+        finding = _FROM_A_TERMINAL.get(signum) or signal_finding(signum)
         return replace(finding, line=f"{finding.line}: {line}")
     return Finding(EXIT_CODE, "ambiguous", "retry", "crash", line)
 
@@ -174,4 +187,4 @@ def _signal_behind(code: int) -> int | None:
         return -code
     if 128 < code < 160:
         return code - 128
-    return 256 - code if 256 - code in _DESCRIPTIONS.values() else None
+    return 256 - code if code != 255 and 256 - code in _DESCRIPTIONS.values() else None  # 255 is exit(-1)

@@ -4,11 +4,13 @@ Each cause that the job did not survive is a candidate, and the strongest of an 
 one is an incident of its own only if it is a root cause on other ranks; otherwise it is that incident's evidence.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from goodput.analysis.logs.advice import OUTAGE
 from goodput.analysis.logs.candidates import (
     Candidate,
     Precedence,
@@ -18,14 +20,16 @@ from goodput.analysis.logs.candidates import (
     from_waits,
     not_survived,
     own_failures,
+    peers,
     victims,
     who,
 )
 from goodput.analysis.logs.job_files import LogScan
-from goodput.analysis.logs.mentions import EXIT_CODE, LoggedError
+from goodput.analysis.logs.mentions import EXCEPTION, EXIT_CODE, LoggedError
 from goodput.ledger.accounting.summary import IncidentSummary
 from goodput.monitors.flight_recorder import Dump, members
 from goodput.monitors.hangs.waits import SYNCHRONISING, WaitAnalysis, WaitGraph, analyse
+from goodput.monitors.signatures import looks_transient
 from goodput.utils.console import format_ranks
 
 NOBODY = "the evidence names no rank or node"
@@ -33,6 +37,13 @@ UNKNOWN = "the cause is unknown"
 RESTARTED = "the job was restarted after this"
 
 _SHOWN_OTHERS = 4
+_FEWEST_WAITERS = 3  # fewer may only have been the first to print, before the launcher ended the rest
+_MISSED_BARRIER = re.compile(r"Ranks? (\d{1,7}(?:, \d{1,7})*) failed to pass monitoredBarrier")
+_HINTS = {
+    "killed": "SIGKILL most often means that the host ran out of memory",
+    "terminated": "SIGTERM comes from outside: a scheduler, a container runtime or a person",
+    "step_cancelled": "srun cancels a step when a task aborts, and so does scancel",
+}
 _DumpSets = Sequence[Mapping[int, Dump | None]]
 
 
@@ -98,12 +109,33 @@ def diagnose(scan: LogScan, dump_sets: _DumpSets, precedence: Precedence) -> lis
 def _waits(scan: LogScan, dump_sets: _DumpSets, mentions: Sequence[LoggedError]) -> list[Candidate]:
     analyses = [analyse_dumps(dumps, scan.launchers.ranks, victims(mentions)) for dumps in dump_sets]
     if not analyses and mentions:
-        analyses = [analyse_counters(scan.watchdogs().dumps())]
+        counted = analyse_counters(scan.watchdogs().dumps())
+        analyses = [counted if counted.culprits else _absent(scan, mentions)]
     return [
         from_waits(analysis, scan.launchers.hosts)
         for index, analysis in enumerate(analyses)
         if analysis.verdict != "none" and analysis not in analyses[:index]
     ]
+
+
+def _absent(scan: LogScan, mentions: Sequence[LoggedError]) -> WaitAnalysis:
+    """The ranks that a monitored barrier names, or the only one that did not time out in a collective."""
+    for mention in mentions:
+        if missed := _MISSED_BARRIER.search(mention.finding.line):
+            ranks = sorted(map(int, missed[1].split(", ")))
+            return WaitAnalysis("absent", culprits=ranks, evidence=[f"{mention.place}: {mention.finding.line}"])
+    timeouts = [mention for mention in mentions if mention.finding.cause == "collective_timeout"]
+    waiters, collective = scan.watchdogs().waiting_together()
+    silent = scan.launchers.world() - waiters
+    # With a file for each rank, the silent one's may just not have been passed.
+    is_here = silent <= scan.launchers.ranks or len({mention.file for mention in timeouts}) < len(waiters)
+    if len(silent) != 1 or len(waiters) < _FEWEST_WAITERS or not (timeouts and is_here) or silent & victims(timeouts):
+        return WaitAnalysis("none")
+    evidence = [
+        f"{timeouts[0].place}: {format_ranks(waiters)} timed out in {collective}",
+        f"{format_ranks(silent)} alone did not, so it never arrived; flight-recorder dumps would confirm that",
+    ]
+    return WaitAnalysis("absent", culprits=sorted(silent), evidence=evidence)
 
 
 def _incidents(candidates: list[Candidate], mentions: Sequence[LoggedError], scan: LogScan) -> list[IncidentSummary]:
@@ -114,26 +146,45 @@ def _incidents(candidates: list[Candidate], mentions: Sequence[LoggedError], sca
     tier = candidates[0].tier
     waiting = victims(mentions)
     deaths = [mention for mention in mentions if mention.death]
-    if not first.planned and tier != Tier.EXIT:
+    if not first.planned and tier != Tier.EXIT and first.cause != "hangup":
         _add_exits(first, tier, deaths, waiting)
     if tier in (Tier.DEATH, Tier.EXIT, Tier.ENDED) and not first.planned:
         first.evidence += _unknown_cause(first, deaths)
+    if first.cause == EXCEPTION and looks_transient(candidates[0].mentions[0].finding.line):
+        first.evidence.append(OUTAGE)
+    if tier > Tier.DEATH and not first.planned:
+        first.evidence += _lost_peers(first, mentions)
     if any(death.aftermath.at_exit for death in deaths):
         first.evidence.append("the job had already said that it finished")
-    if not first.ranks and not first.nodes and not first.planned:
-        first.evidence.append(NOBODY)
-        silent = scan.launchers.ranks - waiting
+    if first.planned or first.cause in ("hangup", "interrupted"):
+        return incidents
+    if not first.ranks and not first.nodes:
+        if not peers(mentions):
+            first.evidence.append(NOBODY)
+        unheard = scan.launchers.world() - waiting
+        silent = unheard if len(unheard) < len(waiting) else scan.launchers.ranks - waiting
         if tier == Tier.SYMPTOM and silent and waiting and None not in waiting:
             first.evidence.append(f"look first at {format_ranks(silent)}, which reported no error")
-    if tier != Tier.ROOT and first.kind != "desync" and not first.planned and not scan.has_kernel_log:
+    if tier != Tier.ROOT and first.kind != "desync" and not scan.has_kernel_log:
         first.evidence.append("kernel log not available, so an Xid or the OOM killer is not ruled out")
     return incidents
+
+
+def _lost_peers(first: IncidentSummary, mentions: Sequence[LoggedError]) -> list[str]:
+    """Name the nodes that others lost. One that lost a peer itself may only have gone down after it."""
+    lost = [mention for mention in mentions if mention.peer and mention.finding.causality == "symptom"]
+    named = [node for node in peers(lost) if node not in first.nodes]
+    _, reporters = who(lost)
+    if silent := [node for node in named if node not in reporters]:
+        return [f"look first at {', '.join(silent)}, to which connections were lost"]
+    return [f"connections were lost to {', '.join(named)}"] if named else []
 
 
 def _merge(candidates: list[Candidate]) -> list[IncidentSummary]:
     kept = candidates[:1]
     first = kept[0].incident
     folded = 0
+    named = set(first.nodes)
     has_symptom = kept[0].tier == Tier.SYMPTOM
     for candidate in candidates[1:]:
         tier, other, _ = candidate
@@ -153,8 +204,10 @@ def _merge(candidates: list[Candidate]) -> list[IncidentSummary]:
         elif tier == Tier.SYMPTOM:
             first.evidence += [line for line in other.evidence if line.startswith(f"{other.cause} was reported")]
             has_symptom = True
-        elif (folded := folded + 1) <= _SHOWN_OTHERS:
-            (host or first).evidence.append(f"also {other.cause}: {other.evidence[0]}")
+        elif (folded := folded + 1) <= _SHOWN_OTHERS or not named.issuperset(other.nodes):
+            where = f" on {', '.join(other.nodes)}" if other.nodes else ""
+            (host or first).evidence.append(f"also {other.cause}{where}: {other.evidence[0]}")
+            named.update(other.nodes)
     return [candidate.incident for candidate in kept]
 
 
@@ -179,7 +232,7 @@ def _add_exits(first: IncidentSummary, tier: Tier, deaths: Sequence[LoggedError]
             first.ranks, first.nodes = ranks, first.nodes or nodes
     elif tier == Tier.ROOT and first.ranks and not first.nodes:
         _, nodes = who(exits)
-        first.nodes = nodes if len(nodes) == 1 and not waiting else []
+        first.nodes = nodes if len(nodes) <= len(first.ranks) and not waiting else []
     elif not first.ranks and not first.nodes:
         ranks, nodes = who([death for death in deaths if death.rank is not None] or deaths)
         if ranks or nodes:
@@ -187,7 +240,7 @@ def _add_exits(first: IncidentSummary, tier: Tier, deaths: Sequence[LoggedError]
 
 
 def _unknown_cause(first: IncidentSummary, deaths: Sequence[LoggedError]) -> list[str]:
-    hint = ["SIGKILL most often means that the host ran out of memory"] if first.cause == "killed" else []
+    hint = [_HINTS[first.cause]] if first.cause in _HINTS else []
     quoted = next((death.context for death in deaths if death.context), ())
     if not quoted:
         return [UNKNOWN, *hint]

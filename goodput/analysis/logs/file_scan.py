@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from goodput.analysis.logs import deaths, prefixes, progress, tracebacks
+from goodput.analysis.logs import deaths, nodes, prefixes, progress, tracebacks
 from goodput.analysis.logs.deaths import Death, read_death
 from goodput.analysis.logs.mentions import (
     EXCEPTION,
@@ -17,10 +17,11 @@ from goodput.analysis.logs.mentions import (
     Severity,
     is_warning,
     printed_severity,
-    stated_node,
     stated_rank,
 )
+from goodput.analysis.logs.nodes import stated_node, stated_peer
 from goodput.analysis.logs.prefixes import Launchers, Line, Prefixes, Writer
+from goodput.analysis.logs.printed_data import is_data, without_samples
 from goodput.analysis.logs.progress import Mark, Progress, says_restarted
 from goodput.analysis.logs.tracebacks import Raised, Tracebacks
 from goodput.monitors.flight_recorder import DEFAULT_GROUP, CollectiveRecord, Dump, operation_name
@@ -37,13 +38,21 @@ _UNORDERED = {"send", "recv", "coalesced"}
 _DEATHS = [Needle.of(marker) for marker in deaths.MARKERS]
 _STEPS = [Needle.of(marker) for marker in progress.STEP_MARKERS]
 _ENDS = [Needle.of(marker) for marker in progress.END_MARKERS]
-_OTHERS = [Needle.of(marker) for marker in (*prefixes.MARKERS, *tracebacks.MARKERS, *progress.RESTART_MARKERS, "ip: ")]
+_OTHERS = [
+    Needle.of(marker)
+    for marker in (*prefixes.MARKERS, *nodes.MARKERS, *tracebacks.MARKERS, *progress.RESTART_MARKERS, "ip: ")
+]
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NEXT_WRITER = re.compile(r"(?=\[rank\d+\]:)")
 _LOOK_BACK = 80
 _QUOTED = 4
+_PIECE = 4096
+_OVERLAP = 512  # of two pieces of a line, so that a message on the cut is whole in one
+_LONG_LINE = 4 * _PIECE
 # What a launcher prints as it winds up, which says nothing about why.
-_WINDING_UP = re.compile(r'^\W*$|closing signal|Killing subprocess|Traceback \(|File "|Primary job|(?:^|: |\] ) {3,}')
+_WINDING_UP = re.compile(
+    r'^\W*$|closing signal|Killing subprocess|Traceback \(|File "|Primary job|Job step aborted|(?:^|: |\] ) {3,}'
+)
 
 KEPT_ATTEMPTS = 8
 
@@ -60,7 +69,12 @@ _LAST_LINES = 8
 _LINES_TO_DIE = 300
 _EXCEPTION_NAMES = 16  # for each writer; any more share one entry
 
-_Key = tuple[Writer, str, str, str, str | None]
+_HABITS = 256
+_HABIT_CHARS = 40  # the rest of a message often quotes the input
+# As in `goodput run`, which does not retry a script that cannot be loaded.
+_UNLOADABLE = {"SyntaxError", "IndentationError", "TabError", "ImportError", "ModuleNotFoundError"}
+
+_Key = tuple[Writer, str, str, str, str | None, str | None]
 
 
 class Watchdogs:
@@ -82,6 +96,14 @@ class Watchdogs:
         self._timed_out |= other._timed_out
         for rank, groups in other._counters.items():
             self._counters.setdefault(rank, {}).update(groups)
+
+    def waiting_together(self) -> tuple[set[int], str]:
+        """The ranks that timed out, if all did so in one collective, and which that was."""
+        works = set(self._timed_out.values())
+        if len(works) != 1:
+            return set(), ""
+        seq, op = works.pop()
+        return (set(), "") if op in _UNORDERED else (set(self._timed_out), f"{op} #{seq}")
 
     def dumps(self) -> dict[int, Dump]:
         """Of the ranks that printed counters. They show one group or two, where a real dump shows all."""
@@ -112,6 +134,8 @@ class Block:
         self._text = ShapedText(text)
         self.end = first + len(self._text.shapes) - 1 - (text.count("\n\r") if "\r" in text else 0)
         """The number of the line that follows."""
+        self.last_line = text[-_PIECE:].rstrip().rpartition("\n")[2]
+        """Of those that are not blank."""
         self._findings = dict(signatures.scan(self._text))
         self._deaths = self._text.holding_any(_DEATHS)
         self._marked = self._deaths | self._text.holding_any(_OTHERS) | self._finishes()
@@ -168,10 +192,27 @@ def read_blocks(texts: Iterable[str], signatures: Signatures) -> Iterator[Block]
         text = _COLOUR.sub("", raw) if "\x1b" in raw else raw
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n" if ends_with_cr else "\n\r")
+        text = _cut_long_lines(without_samples(text), signatures)
         block = Block(text.replace("\xa0", " "), number, signatures, before)
         yield block
         number = block.end
         before = text[-8192:].split("\n")[1:]
+
+
+def _cut_long_lines(text: str, signatures: Signatures) -> str:
+    stride = _LONG_LINE // 2
+    if all(text.find("\n", at, at + stride) >= 0 for at in range(0, len(text) - stride, stride)):
+        return text
+    return "\n".join(line if len(line) < _LONG_LINE else _cut(line, signatures) for line in text.split("\n"))
+
+
+def _cut(line: str, signatures: Signatures) -> str:
+    """A long line's two ends, and the pieces between that hold a known message, as redraws of one line."""
+    if is_data(line):
+        return line[:_PIECE]
+    pieces = [line[at : at + _PIECE] for at in range(_PIECE - _OVERLAP, len(line) - _PIECE, _PIECE - _OVERLAP)]
+    known = [pieces[index] for index, _ in signatures.scan(ShapedText("\n".join(pieces)))]
+    return "\n\r".join([line[:_PIECE], *known, line[-_PIECE:]])
 
 
 @dataclass
@@ -181,6 +222,7 @@ class Entry:
     writer: Writer
     mention: LoggedError
     mark: Mark
+    is_habitual: bool
 
 
 @dataclass
@@ -206,21 +248,28 @@ class FileScan:
         self._chains: dict[Writer, list[_Key]] = {}  # each writer's last exception, and those chained to it
         self._names: dict[Writer, set[str]] = {}
         self._last: dict[Writer, LoggedError] = {}
+        self._first_seen: dict[tuple[str, bytes], Mark] = {}  # of each caught error, by its cause and its shape
         self._number = 0
         self._end = 0
+        self._last_line = ""
 
     def read(self, block: Block) -> None:
         self._end = block.end
+        self._last_line = block.last_line or self._last_line
         for number, raw, finding in block.lines(self._tracebacks.is_open, lambda: self.progress.watching):
             self._number = number
             self._take(self._prefixes.split(raw), raw, finding, block)
 
     def settle(self) -> None:
         """Record what has followed each error of this attempt. Call it at the end of the file."""
+        last = self._prefixes.split(self._last_line)
+        self.progress.read_last(last.text)
         for entry in self.attempts[-1].entries.values():
             later = self._end - entry.mention.number
             after = self.progress.after(entry.mark, entry.writer)
-            entry.mention.aftermath = replace(after, last=later <= _LAST_LINES, outlived=later > _LINES_TO_DIE)
+            entry.mention.aftermath = replace(
+                after, last=later <= _LAST_LINES, outlived=later > _LINES_TO_DIE, habitual=entry.is_habitual
+            )
 
     def _take(self, line: Line, raw: str, finding: Finding | None, block: Block) -> None:
         reported = self._launchers.read(line.writer, line.text)
@@ -228,6 +277,10 @@ class FileScan:
         part = self._tracebacks.read(line, self._number)
         raised = part if isinstance(part, Raised) else None
         if part == "source" and not reported:  # code quotes messages without having met them
+            return
+        if not (reported or raised or line.ranked) and is_data(line.text):
+            if not part and self.progress.watching and "loss" in line.text:  # a record of metrics with a sample in it
+                self.progress.read(line.writer, line.text, raw)
             return
         if not reported and block.may_report_death and not (finding and finding.causality == "root"):
             reported = self._read_death(line, raised)
@@ -264,6 +317,7 @@ class FileScan:
             entry.mention.aftermath = self.progress.after(entry.mark, entry.writer, until=attempt.died_at)
         self.attempts.append(Attempt())
         self._chains.clear()
+        self._first_seen.clear()
 
     def _read_death(self, line: Line, raised: Raised | None) -> tuple[Writer, Death] | None:
         """The death that a line reports, and whose it is."""
@@ -336,20 +390,30 @@ class FileScan:
             severity=severity,
             rank=stated_rank(text),
             node=stated_node(text),
+            peer=stated_peer(text),
             pid=int(pid[1]) if pid else None,
         )
 
     def _keep(self, writer: Writer, mention: LoggedError, variant: str) -> _Key:
         """Keep the first of a writer's like mentions since the job last made progress, or the gravest."""
         who = writer._replace(rank=mention.rank) if writer.rank is None else writer
-        key = who, mention.finding.cause, mention.finding.causality, variant, mention.node
+        key = who, mention.finding.cause, mention.finding.causality, variant, mention.node, mention.peer
         entries = self.attempts[-1].entries
         mark = self.progress.mark()
         old = entries.get(key)
         if old is None or mention.severity > old.mention.severity or self._is_superseded(old, mention):
-            entries[key] = Entry(writer, mention, mark)
+            entries[key] = Entry(writer, mention, mark, self._is_habitual(mention, mark))
         self._last[writer] = entries[key].mention
         return key
+
+    def _is_habitual(self, mention: LoggedError, mark: Mark) -> bool:
+        """True if the job has trained on since any of its processes first caught and printed this error."""
+        if mention.severity > Severity.ERROR or mention.finding.kind != "crash":
+            return False
+        error = mention.finding.cause, Needle.of(mention.finding.line).shape[:_HABIT_CHARS]
+        if len(self._first_seen) < _HABITS:
+            self._first_seen.setdefault(error, mark)
+        return self.progress.has_trained_since(self._first_seen.get(error, mark))
 
     def _is_superseded(self, old: Entry, new: LoggedError) -> bool:
         if old.mention.severity > max(new.severity, Severity.ERROR) or old.mention.severity == Severity.REPORTED:
@@ -360,7 +424,9 @@ class FileScan:
 def _unknown(raised: Raised) -> Finding:
     if raised.name == "KeyboardInterrupt":
         return Finding("interrupted", "symptom", "stop", "crash", raised.name)
-    return Finding(EXCEPTION, "root", "retry_once", "crash", excerpt(raised.text))
+    return Finding(
+        EXCEPTION, "root", "stop" if raised.name in _UNLOADABLE else "retry_once", "crash", excerpt(raised.text)
+    )
 
 
 def _has_own_error(text: str) -> bool:

@@ -80,7 +80,8 @@ class LogScan:
             rank = next((rank for rank in candidates if rank is not None), None)
             node = mention.node or self.launchers.host(writer, rank)
             age = mention.age + (self._last_attempt[folder[0]] - folder[1] if folder else 0)
-            resolved.append(replace(mention, rank=rank, node=node, age=age))
+            peer = mention.peer and self.launchers.addresses.get(mention.peer, mention.peer)
+            resolved.append(replace(mention, rank=rank, node=node, peer=peer, age=age))
         return resolved
 
     def watchdogs(self) -> Watchdogs:
@@ -127,6 +128,8 @@ def find_files(paths: Sequence[Path]) -> dict[Path, bool]:
             raise UsageError(
                 f"cannot read {path}: {'permission denied' if path.exists() else 'no such file or folder'}"
             )
+        if path.is_char_device() and not _ends(path):
+            raise UsageError(f"cannot read {path}: it is a device, not a log")
         if not path.is_dir():
             found[path.resolve()] = path, True
         for folder, folders, names in os.walk(path):
@@ -135,6 +138,12 @@ def find_files(paths: Sequence[Path]) -> dict[Path, bool]:
                 if file.is_file() and file.suffix not in _SOURCE_SUFFIXES:
                     found.setdefault(file.resolve(), (file, False))
     return dict(found.values())
+
+
+def _ends(device: Path) -> bool:
+    """False for a device such as /dev/zero, which could be read for ever."""
+    with device.open("rb", buffering=0) as file:
+        return file.isatty() or device.samefile(os.devnull)
 
 
 class JobFiles:

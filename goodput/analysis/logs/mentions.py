@@ -13,15 +13,14 @@ EXIT_CODE = "exit_code"
 """The cause of a death of which only the exit code is known, or not even that."""
 
 # The kernel, the driver or NCCL's watchdog prints these, and the script has no say in what follows.
-_BEYOND_CATCHING = {"host_oom", "illegal_memory_access", "device_assert", "collective_timeout", "node_failure"}
-_NAME = r"[A-Za-z0-9][\w.-]*(?<!\.)"
-_NODE = re.compile(
-    rf"Node failure on ([\w.,\[\]-]*[\w\]])|srun: error: ({_NAME}): task|STEPD TERMINATED ON ({_NAME})"
-    rf"|(?<![\w.:-])((?=[\d.-]*[A-Za-z]){_NAME})(?: kernel: |:\d+:\d+ \[\d+\] )"  # syslog, NCCL
-    rf"|^\[({_NAME}) *:\d+(?: *:\d+)*\] "  # Open MPI, UCX
-    rf"|Rank \d+, node ({_NAME})|, node: ({_NAME})"  # Megatron
-    r"|(?:\b(?i:ip)[:=] ?|IP address: |\baddress: )(\d+(?:\.\d+){3})"  # Ray
-)
+_BEYOND_CATCHING = {
+    "host_oom",
+    "illegal_memory_access",
+    "device_assert",
+    "collective_timeout",
+    "node_failure",
+    "mpi_error",
+}
 # NCCL's `[Rank N]` counts within a process group, so it is taken only for the default one.
 _RANK = re.compile(
     r"(?:Error|Exception): \[?[Rr]ank (\d{1,7})[:,]|Rank (\d{1,7}), node |on rank (\d{1,7}) at iteration"
@@ -67,6 +66,8 @@ class ProgressAfterError(msgspec.Struct, frozen=True):
     """The log ends within a few lines."""
     outlived: bool = False
     """The log goes on for longer than a job takes to die."""
+    habitual: bool = False
+    """The job has trained on after the same error before."""
 
 
 class LoggedError(msgspec.Struct, kw_only=True):
@@ -79,6 +80,8 @@ class LoggedError(msgspec.Struct, kw_only=True):
     severity: Severity = Severity.ERROR
     rank: int | None = None
     node: str | None = None
+    peer: str | None = None
+    """The node at the other end of a connection that failed."""
     pid: int | None = None
     death: bool = False
     """It says that a process died, as against what the process printed."""
@@ -93,12 +96,6 @@ class LoggedError(msgspec.Struct, kw_only=True):
     @property
     def place(self) -> str:
         return f"{self.file}:{self.number}"
-
-
-def stated_node(text: str) -> str | None:
-    """The node that a message says it is from or about."""
-    match = _NODE.search(text, 0, 1000)
-    return match[match.lastindex or 0] if match else None
 
 
 def stated_rank(text: str) -> int | None:

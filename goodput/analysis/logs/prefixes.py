@@ -8,6 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from goodput.analysis.logs.deaths import Death, described_code, exit_finding
+from goodput.analysis.logs.nodes import stated_address
+from goodput.analysis.logs.printed_data import is_data
 from goodput.monitors.signatures import excerpt
 
 _HOST = r"[A-Za-z0-9][\w.-]{0,252}"
@@ -34,7 +36,13 @@ _LOG_DIR = re.compile(r"(.*)/attempt_\d+/(\d{1,4})/[^/]+")
 _ATTEMPT_DIR = re.compile(r"(.*)/attempt[_-](\d{1,9})/.+")
 _RANK_FILE = re.compile(r"(?<!local[_-])(?<!node[_-])(?<![a-z])rank[_-]?(\d{1,7})(?!\d)", re.IGNORECASE)
 
-MARKERS = ("exitcode", "local_rank: ", "host ", "host:", "closing signal", "srun: error", "=====")
+MARKERS = (
+    *("exitcode", "local_rank: ", "host ", "host:", "closing signal", "srun: error", "====="),
+    *("world size", "world_size", "Process rank: ", "Init COMPLETE", "MEMBER: "),
+)
+
+_WORLD_SIZE = re.compile(r"(?<![\w-])(?:(?i:world[ _]size)['\"]?[ :=.]+|nranks |MEMBER: \d+/)(\d{1,6})\b")
+_OWN_RANK = re.compile(r"Process rank: (\d{1,6})\b")  # transformers' examples
 
 _SUMMARY_HOST = re.compile(r"\s*host *: ([\w.-]{1,253})")
 _SUMMARY_RANK = re.compile(r"\s*rank *: (\d{1,7}) \(local_rank: (\d{1,4})\)")
@@ -116,7 +124,7 @@ class Prefixes:
 
     def _is_host(self, label: str, line: str, end: int) -> bool:
         plausible = (label.islower() or not label.isalpha()) and not _NOT_A_HOST.fullmatch(label)
-        shown = plausible and _WHOLE_LINE.match(line, end)
+        shown = plausible and _WHOLE_LINE.match(line, end) and not is_data(f"{label}:")
         if shown and len(self._hosts) < _MAX_HOSTS:
             self._hosts.add(label)
         return label in self._hosts or bool(_ADDRESS.fullmatch(label))
@@ -148,6 +156,9 @@ class Launchers:
         self.pids: dict[int | None, int] = {}
         """Ranks by process id."""
         self.ranks: set[int] = set()
+        self.addresses: dict[str, str] = {}
+        """Nodes by address."""
+        self._stated_size = 0
         self._ranks_of: dict[Writer, set[int]] = {}
         self._first_rank: dict[Writer, int] = {}
         self._nodes: set[Writer] = set()
@@ -196,7 +207,17 @@ class Launchers:
             self._closed.add((writer.launcher, int(match[1])))
         elif match := _TASKS.search(text):
             return self._read_tasks(writer, match[1], match[2], match[3], text)
+        elif match := _WORLD_SIZE.search(text):
+            self._stated_size = max(self._stated_size, int(match[1]))
+        elif match := _OWN_RANK.search(text):
+            self._stated_size = max(self._stated_size, int(match[1]) + 1)
+        elif address := stated_address(text):
+            self.addresses[address[0]] = address[1]
         return None
+
+    def world(self) -> set[int]:
+        """The ranks that the job is known to have had, whether or not they wrote anything."""
+        return set(range(max(self._stated_size, max(self.ranks, default=-1) + 1)))
 
     def rank(self, writer: Writer) -> int | None:
         """The global rank behind a line, where the logs settle it."""

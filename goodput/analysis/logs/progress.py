@@ -19,7 +19,8 @@ _LOSS = re.compile(r"loss['\"]?[ :=]+(-?\d+\.\d+)", re.IGNORECASE)
 _BAR = re.compile(r"(\d+)/\d+ \[\d+:\d\d|(\d+)it \[\d+:\d\d|(\d+)%\|")
 # Ranks load and download without each other, and a job that is dying still saves and prints its summary.
 _NOT_TRAINING = re.compile(
-    r"error|exception|fail|abort|signal|wandb:|loading|download|fetching|\bmap\b|\bsav(?:e|ed|ing)\b|resum",
+    r"error|exception|fail|abort|signal|wandb:|loading|download|fetching|\bmap\b|\bsav(?:e|ed|ing)\b|resum"
+    r"|job step|srun: |slurmstepd",
     re.IGNORECASE,
 )
 _CLOCK = re.compile(r"\d\d:\d\d:\d\d")
@@ -27,10 +28,16 @@ _FINISHED = re.compile(
     r"\b(?:(?:pre-?)?training|fine-?tuning) (?:(?:is|has|was|successfully) )*"
     r"(?:finished|completed?|done|ended|succeeded)\b(?! (?:for|on)\b)"
     r"|\b(?:finished|completed|done) training\b(?! (?:for |of )?(?:epoch|step))"
-    r"|(?:^|\bINFO\b)\W*(?:all )?(?:done|finished)\W*$|(?:finished|completed|exits) successfully\W*$"
+    r"|\bINFO\b\W*(?:all )?(?:done|finished)\W*$|(?:finished|completed|exits) successfully\W*$"
     r"|'train_runtime'|fit` stopped: |worker group successfully finished|Job '[^']*' succeeded",
     re.IGNORECASE,
 )
+_LAST_WORD = re.compile(r"\W*(?:all )?(?:done|finished)\W*", re.IGNORECASE)
+_IN_A_SENTENCE = re.compile(
+    r"\b(?:once|when|after|before|until|if|whether|had|having|an?|my|your|his|her|our|their|\w+'s) (?:[a-z]+ ){0,2}$",
+    re.IGNORECASE,
+)
+_STEP_OF_AN_ANSWER = re.compile(r"[\s#*]*Step \d{1,2}[:.*]+ +[A-Z][a-z]+(?: [a-z]+){2}")
 _PART_OF_THE_JOB = re.compile(
     r"epoch \d|step \d|load|checkpoint|init|setup|compil|\bnot (?:fin|com|don)|error|fail", re.IGNORECASE
 )
@@ -76,8 +83,7 @@ class Progress:
         """Take in a line that is no error. `line` is `text` with its prefixes."""
         text = text[:_MAX_LINE]
         if says_finished(text):
-            self.now = self._finished_at = self.now._replace(finishes=self.now.finishes + 1, finished=True)
-            self.mark()
+            self._finish()
         elif self.watching and (step := _step(text)):
             bar = bool(_BAR.search(text))
             if bar and writer not in self._bars:  # a bar is drawn once more when its process dies
@@ -85,6 +91,11 @@ class Progress:
                 self._recent.append(step)
             elif step not in self._recent or not bar:
                 self._count(writer, step, len(text), flushed=bar or bool(_CLOCK.search(line, 0, 200)))
+
+    def read_last(self, text: str) -> None:
+        """Take in the log's last line. Anywhere else a bare `done` may end a part of the job, or a printed sample."""
+        if _LAST_WORD.fullmatch(text[:_MAX_LINE]):
+            self._finish()
 
     def after(self, mark: Mark, writer: Writer, until: Mark | None = None) -> ProgressAfterError:
         """What has followed an error that `writer` printed at `mark`."""
@@ -108,6 +119,14 @@ class Progress:
     def is_sustained(self, mark: Mark) -> bool:
         return _is_sustained(mark, self.now)
 
+    def has_trained_since(self, mark: Mark) -> bool:
+        """True if more steps have followed than a rank that is behind can explain."""
+        return self.now.steps - mark.steps >= _SUSTAINED_STEPS - 1
+
+    def _finish(self) -> None:
+        self.now = self._finished_at = self.now._replace(finishes=self.now.finishes + 1, finished=True)
+        self.mark()
+
     def _count(self, writer: Writer, step: tuple[str, ...], chars: int, flushed: bool) -> None:
         now = self.now
         new = step not in self._recent
@@ -122,13 +141,14 @@ class Progress:
 
 def may_say_finished(line: str) -> bool:
     """A first test, for a line that still has its prefixes."""
-    line = line[:_MAX_LINE]
-    return bool(_FINISHED.search(line) or _FINISHED.search(re.split(r"[:\])] ?", line)[-1]))
+    return bool(_FINISHED.search(line[:_MAX_LINE]))
 
 
 def says_finished(text: str) -> bool:
     match = _FINISHED.search(text)
-    return match is not None and not _PART_OF_THE_JOB.search(text, max(0, match.start() - 30), match.end() + 12)
+    if match is None or _IN_A_SENTENCE.search(text, max(0, match.start() - 40), match.start()):
+        return False
+    return not _PART_OF_THE_JOB.search(text, max(0, match.start() - 30), match.end() + 12)
 
 
 def says_restarted(text: str) -> bool:
@@ -146,6 +166,6 @@ def _step(text: str) -> tuple[str, ...]:
     counters = _COUNTER.findall(text) + bars
     losses = _LOSS.findall(text)
     # A line of metrics may have any word among their names.
-    if not (counters and losses) and _NOT_TRAINING.search(text):
+    if not (counters and losses) and (_NOT_TRAINING.search(text) or _STEP_OF_AN_ANSWER.match(text)):
         return ()
     return tuple(counters or losses)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from goodput.analysis.logs.mentions import Severity, is_warning, stated_rank
 from goodput.analysis.logs.prefixes import Line, Writer
+from goodput.analysis.logs.printed_data import is_data
 
 MARKERS = (
     "Traceback (most",
@@ -109,16 +110,20 @@ class Tracebacks:
 
 def _advance(state: _Traceback, line: Line) -> Raised | Literal["frame", "source"] | None:
     text = line.text
+    if "\\n" in text and 'File "' in text and is_data(text):  # a whole traceback, within a string
+        return "source"
     if frame := _FRAME.search(text):
         # multiprocessing runs its helpers with `python -c`, and their deaths are not the job's.
         _take_frame(state, text[: frame.start()], None if frame[1] == "<string>" else frame[2])
-    elif (at := text.find(_HEADER)) >= 0:
+    elif (at := text.find(_HEADER)) >= 0 and "\\n" not in text[at:]:
         state.prefix = text[:at][:_MAX_PREFIX]
         state.open = True
         state.frames = 0
         state.stray_lines = 0
         if is_warning(state.prefix):
             state.severity = Severity.WARNING
+        # A sample's traceback starts right after its label. Anything more may be a line that the job left unfinished.
+        state.ignored |= is_data(state.prefix) and state.prefix.rstrip().endswith((":", "]", ">", '"', "'"))
     elif "above exception" in text:
         state.relation = "wraps"
     elif _IGNORED.search(text):

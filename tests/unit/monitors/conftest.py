@@ -51,3 +51,12 @@ def diagnose(capsys):
         return json.loads(capsys.readouterr().out)["incidents"]
 
     return run
+
+
+@pytest.fixture
+def read(tmp_path, diagnose):
+    def run(*lines):
+        (tmp_path / "job.out").write_text("\n".join(lines) + "\n")
+        return diagnose(tmp_path / "job.out")
+
+    return run

@@ -7,57 +7,23 @@ import pytest
 
 from goodput.analysis.logs.diagnosis import RESTARTED, UNKNOWN
 from goodput.cli.main import main
-
-OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
-TIMEOUT = "[E101 ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2)"
-STORE = "[W101 09:00:00.0 TCPStore.cpp:1] [c10d] recvValue failed on SocketImpl(fd=3): Connection reset by peer"
-LIMIT = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"
-DURING = "During handling of the above exception, another exception occurred:"
-FINISHED = "Training finished."
-
-
-@pytest.fixture
-def read(tmp_path, diagnose):
-    def run(*lines):
-        (tmp_path / "job.out").write_text("\n".join(lines) + "\n")
-        return diagnose(tmp_path / "job.out")
-
-    return run
-
-
-def brief(incidents):
-    return [(incident["cause"], incident["ranks"], incident["nodes"]) for incident in incidents]
-
-
-def causes(incidents):
-    return [incident["cause"] for incident in incidents]
-
-
-def uncaught(last, prefix="", function="<module>"):
-    lines = ["Traceback (most recent call last):", f'  File "a.py", line 1, in {function}', "    work()", last]
-    return [prefix + line for line in lines]
-
-
-def caught(last, prefix=""):
-    return uncaught(last, prefix, "read")
-
-
-def printed(count, prefix="", first=1):
-    return [f"{prefix}step {step} loss 2.5" for step in range(first, first + count)]
-
-
-def logged(count, prefix=""):
-    return printed(count, f"{prefix}09:00:00 INFO ")
-
-
-def failed(code, local=1):
-    return f"E0101 09:00:00.0 1 api.py:869] failed (exitcode: {code}) local_rank: {local} (pid: 70) of binary: python"
-
-
-def table(rank, host, code):
-    listed = [f"  host      : {host}", f"  rank      : {rank} (local_rank: {rank % 8})"]
-    return [*listed, f"  exitcode  : {code} (pid: {70 + rank})", "=" * 60]
+from tests.support.log_lines import (
+    DURING,
+    FINISHED,
+    LIMIT,
+    OOM,
+    PEER,
+    STORE,
+    TIMEOUT,
+    brief,
+    caught,
+    causes,
+    failed,
+    logged,
+    printed,
+    table,
+    uncaught,
+)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +214,7 @@ def test_an_unknown_cause_quotes_the_end(read):
         (["RuntimeError: Rank 3, node n1, device 3: (message='found Inf in local grad')"], ("non_finite", [3], ["n1"])),
         (
             ["8h-2:7:8 [4] NCCL WARN NET/IB : Got completion from peer n3<4> with error 12,"],
-            ("link_error", [], ["8h-2"]),
+            ("link_error", [], ["8h-2", "n3"]),
         ),
         (["n1:7:8 [0] NCCL WARN NET/OFI Request 0x1 completed with error. RC: 5."], ("link_error", [], ["n1"])),
         ([*uncaught("ConnectionResetError: [Errno 104]", "[rank0]: "), failed(-9)], ("killed", [1], [])),
@@ -399,6 +365,6 @@ def test_a_caught_exception_in_a_log_that_goes_on_without_any_steps(read):
 
 
 def test_a_launcher_that_is_signalled_and_a_script_that_refuses_its_arguments(read):
-    assert causes(read("[INFO] [launch.py:9:sigkill_handler] Main process received SIGINT, exiting")) == ["terminated"]
+    assert causes(read("[INFO] [launch.py:9:sigkill_handler] Main process received SIGTERM, exiting")) == ["terminated"]
     refused = read("train.py: error: argument --lr: expected one argument", "['python'] exits with return code = 2")
     assert [(each["cause"], each["action"]) for each in refused] == [("bad_command", "stop")]
