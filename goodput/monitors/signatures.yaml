@@ -83,6 +83,7 @@
     - "Triton Error [CUDA]: out of memory"
     - HIPBLAS_STATUS_ALLOC_FAILED
 - {cause: cuda_oom, remedy: retry_once, text: "'out of memory'", regex: '(Cuda|HIP) failure'}
+- {cause: xla_oom, remedy: retry_once, text: [Ran out of memory in memory space, "RESOURCE_EXHAUSTED: Out of memory"]}
 - {cause: illegal_memory_access, remedy: retry_once, text: an illegal memory access was encountered}
 - {cause: illegal_memory_access, remedy: retry_once, xid: [13, 31]}
 - cause: illegal_memory_access

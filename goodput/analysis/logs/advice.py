@@ -4,6 +4,7 @@ from goodput.ledger.accounting.summary import IncidentSummary
 from goodput.ledger.events import Action
 
 OUTAGE = "it looks like an outage of a service that the job depends on"
+RESTARTED = "the job was restarted after this"
 
 _BY_ACTION: dict[Action, str] = {
     "restart": "restart the job; if it fails the same way again, a restart is not the cure",
@@ -19,6 +20,8 @@ _BY_CAUSE: dict[tuple[str, Action], str] = {
     ("exception", "restart"): "fix the error in the script or its input; a restart helps only if it came by chance",
     ("bad_command", "stop"): "fix the command line; a restart would fail the same way",
     ("cuda_oom", "restart"): "use less GPU memory, as with a smaller batch, unless another process was holding it",
+    ("xla_oom", "restart"): "use less of the device's memory, as with a smaller batch",
+    ("killed", "restart"): "look for the OOM killer in the kernel log or the scheduler's record, and restart the job",
     ("host_oom", "restart"): "ask for more host memory, or use less, as with fewer loader workers",
     ("shm_full", "restart"): "enlarge /dev/shm, or use fewer loader workers",
     ("shm_too_small", "stop"): "enlarge /dev/shm; a restart would fail the same way",
@@ -41,6 +44,8 @@ _BY_CAUSE: dict[tuple[str, Action], str] = {
 
 
 def advise(incident: IncidentSummary) -> str:
+    if incident.action in ("restart", "requeue", "stop") and RESTARTED in incident.evidence:
+        return "nothing, unless it comes again"
     if incident.action == "restart" and OUTAGE in incident.evidence:
         return "restart the job once that service answers"
     if incident.action == "replace_node" and len(incident.nodes) > 1:

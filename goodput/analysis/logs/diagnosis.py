@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from goodput.analysis.logs.advice import OUTAGE
+from goodput.analysis.logs.advice import OUTAGE, RESTARTED
 from goodput.analysis.logs.candidates import (
     Candidate,
     Precedence,
@@ -34,7 +34,6 @@ from goodput.utils.console import format_ranks
 
 NOBODY = "the evidence names no rank or node"
 UNKNOWN = "the cause is unknown"
-RESTARTED = "the job was restarted after this"
 
 _SHOWN_OTHERS = 4
 _FEWEST_WAITERS = 3  # fewer may only have been the first to print, before the launcher ended the rest

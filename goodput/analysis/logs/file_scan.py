@@ -9,10 +9,12 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from goodput.analysis.logs import deaths, nodes, prefixes, progress, tracebacks
+from goodput.analysis.logs import deaths, launches, nodes, prefixes, progress, tracebacks
 from goodput.analysis.logs.deaths import Death, read_death
+from goodput.analysis.logs.launches import Openings, opening_line
 from goodput.analysis.logs.mentions import (
     EXCEPTION,
+    EXIT_CODE,
     LoggedError,
     Severity,
     is_warning,
@@ -36,6 +38,7 @@ _GROUP = re.compile(r"\[PG (?:ID )?(\d+)(?: PG GUID (\w{1,64}))?")
 _UNORDERED = {"send", "recv", "coalesced"}
 
 _DEATHS = [Needle.of(marker) for marker in deaths.MARKERS]
+_BANNERS = [Needle.of(marker) for marker in launches.MARKERS]
 _STEPS = [Needle.of(marker) for marker in progress.STEP_MARKERS]
 _ENDS = [Needle.of(marker) for marker in progress.END_MARKERS]
 _OTHERS = [
@@ -127,7 +130,7 @@ class Watchdogs:
 class Block:
     """Part of a log. Each redraw of a progress bar is a line, which starts with CR and shares its number."""
 
-    def __init__(self, text: str, first: int, signatures: Signatures, before: list[str]) -> None:
+    def __init__(self, text: str, first: int, signatures: Signatures, before: list[str], opening: str | None) -> None:
         self._first = first
         self._before = before
         self._signatures = signatures
@@ -138,7 +141,10 @@ class Block:
         """Of those that are not blank."""
         self._findings = dict(signatures.scan(self._text))
         self._deaths = self._text.holding_any(_DEATHS)
-        self._marked = self._deaths | self._text.holding_any(_OTHERS) | self._finishes()
+        self._openings = self._text.holding_any(_BANNERS)
+        if opening:
+            self._openings |= {Needle.of(opening).shape}.intersection(self._text.shapes)
+        self._marked = self._openings | self._deaths | self._text.holding_any(_OTHERS) | self._finishes()
         self._index = 0
 
     def lines(
@@ -166,6 +172,11 @@ class Block:
         """Of the line that `lines` gave last."""
         return self._text.shapes[self._index] in self._deaths
 
+    @property
+    def may_open_launch(self) -> bool:
+        """Of the line that `lines` gave last."""
+        return self._text.shapes[self._index] in self._openings
+
     def preceding(self) -> tuple[str, ...]:
         """The last few lines that say something, before the one that `lines` gave last."""
         lines = (self._before + self._text.lines[max(0, self._index - _LOOK_BACK) : self._index])[-_LOOK_BACK:]
@@ -186,6 +197,7 @@ def read_blocks(texts: Iterable[str], signatures: Signatures) -> Iterator[Block]
     number = 1
     ends_with_cr = None
     before: list[str] = []
+    opening = None
     for raw in texts:
         if ends_with_cr is None:
             ends_with_cr = "\r" in raw and "\n" not in raw
@@ -193,7 +205,8 @@ def read_blocks(texts: Iterable[str], signatures: Signatures) -> Iterator[Block]
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n" if ends_with_cr else "\n\r")
         text = _cut_long_lines(without_samples(text), signatures)
-        block = Block(text.replace("\xa0", " "), number, signatures, before)
+        opening = opening_line(text) if number == 1 else opening
+        block = Block(text.replace("\xa0", " "), number, signatures, before, opening)
         yield block
         number = block.end
         before = text[-8192:].split("\n")[1:]
@@ -233,6 +246,19 @@ class Attempt:
     watchdogs: Watchdogs = field(default_factory=Watchdogs)
     died_at: Mark | None = None
     """Where a launcher last reported a death."""
+    openings: Openings = field(default_factory=Openings)
+    launched_at: Mark | None = None
+    """Where it began, if only a line that opens a launch says that it did."""
+
+    @property
+    def has_failed(self) -> bool:
+        mentions = (entry.mention for entry in self.entries.values())
+        return any(each.severity >= Severity.UNCAUGHT or each.finding.kind == "preemption" for each in mentions)
+
+    @property
+    def has_only_consequences(self) -> bool:
+        findings = [entry.mention.finding for entry in self.entries.values()]
+        return bool(findings) and all(each.causality == "symptom" or each.cause == EXIT_CODE for each in findings)
 
 
 class FileScan:
@@ -258,10 +284,17 @@ class FileScan:
         self._last_line = block.last_line or self._last_line
         for number, raw, finding in block.lines(self._tracebacks.is_open, lambda: self.progress.watching):
             self._number = number
-            self._take(self._prefixes.split(raw), raw, finding, block)
+            line = self._prefixes.split(raw)
+            if block.may_open_launch and not finding:
+                self._take_opening(line.writer, raw)
+            self._take(line, raw, finding, block)
 
     def settle(self) -> None:
         """Record what has followed each error of this attempt. Call it at the end of the file."""
+        launched_at = self.attempts[-1].launched_at
+        if launched_at and self.attempts[-1].has_only_consequences and not self.progress.has_trained_since(launched_at):
+            late = self.attempts.pop()  # it was a rank or a node of the same launch
+            self.attempts[-1].entries = late.entries | self.attempts[-1].entries
         last = self._prefixes.split(self._last_line)
         self.progress.read_last(last.text)
         for entry in self.attempts[-1].entries.values():
@@ -298,6 +331,14 @@ class FileScan:
             rank = stated_rank(line.text) if line.writer.rank is None else line.writer.rank
             if rank is not None:
                 self.attempts[-1].watchdogs.read(rank, line.text)
+
+    def _take_opening(self, writer: Writer, raw: str) -> None:
+        attempt = self.attempts[-1]
+        was_reported = attempt.died_at is not None
+        if attempt.openings.begins_another(writer, raw, was_reported=was_reported) and attempt.has_failed:
+            self._start_attempt()
+            self.attempts[-1].launched_at = self.progress.now
+        self.attempts[-1].openings.saw(writer, raw)
 
     def _take_plain(self, line: Line, raw: str) -> None:
         last = self._last.get(line.writer)
@@ -354,13 +395,16 @@ class FileScan:
         if raised.relation == "wraps" and chain:
             for key in chain:  # the first was caught, but only to raise this one
                 inner = entries[key].mention
-                inner.severity, inner.context = max(inner.severity, severity), (excerpt(raised.text),)
+                inner.severity = max(inner.severity, severity)
+                if inner.finding.line != raised.text:
+                    inner.context = (excerpt(raised.text),)
             if not finding:
                 return
         mention = self._mention(finding or _unknown(raised), line.text, severity)
         mention.raised = severity == Severity.FATAL or not (raised.bare or raised.ignored or is_warning(line.text))
         mention.rank = raised.rank if mention.rank is None else mention.rank
         if outer := self._unwrap(chain, raised):
+            mention.severity = max(mention.severity, outer.severity)
             mention.node = mention.node or outer.node
             mention.context = outer.context or (outer.finding.line,)
         about = writer if raised.local is None else self._launchers.saw(writer._replace(local=raised.local))

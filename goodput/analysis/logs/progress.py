@@ -151,6 +151,10 @@ def says_finished(text: str) -> bool:
     return not _PART_OF_THE_JOB.search(text, max(0, match.start() - 30), match.end() + 12)
 
 
+def shows_progress(text: str) -> bool:
+    return bool(_step(text))
+
+
 def says_restarted(text: str) -> bool:
     return _RESTARTED.search(text) is not None
 

@@ -42,6 +42,9 @@ _WRAPPER = re.compile(
     r"RayTaskError|ProcessRaisedException|ExceptionGroup|RemoteTraceback|TrainingFailedError|WorkerGroupError"
     r"|Caught \w+ in (?:DataLoader worker|pin memory thread|replica)|error raised in its creation task"
 )
+# A notebook's kernel outlives any exception in a cell.
+_CELL = re.compile(r"[/\\]ipykernel_\d+[/\\]|<ipython-input-")
+_QUOTE_LINES = 2  # a traceback this soon after a message that ends with a colon is part of that message
 _GAP = 5000  # lines of other writers, after which an unfinished traceback is given up
 _STRAY_LINES = 50  # the same, in lines under its own prefix
 _MAX_PREFIX = 300
@@ -79,6 +82,8 @@ class _Traceback:
     relation: Literal["first", "wraps", "inside"] = "first"
     ignored: bool = False
     local: int | None = None
+    may_quote: bool = False
+    """The message of the writer's last exception ended with a colon."""
 
 
 class Tracebacks:
@@ -88,10 +93,11 @@ class Tracebacks:
         self._states: dict[Writer, _Traceback] = {}
         self._last_open = -_GAP
         self._open = 0
+        self._quote_ends = 0
 
     def is_open(self, number: int) -> bool:
         """True if the line with this number may belong to a traceback, whatever it holds."""
-        return self._open > 0 and number - self._last_open < _GAP
+        return (self._open > 0 and number - self._last_open < _GAP) or number <= self._quote_ends
 
     def read(self, line: Line, number: int) -> Raised | Literal["frame", "source"] | None:
         """Take in a line, and give what part of a traceback it is."""
@@ -100,10 +106,15 @@ class Tracebacks:
             self._open -= bool(state and state.open)
             state = self._states[line.writer] = _Traceback(number)
         was_open = state.open
+        if state.may_quote and line.text.strip():
+            state.may_quote = False
+            if _HEADER in line.text and number - state.seen_at <= _QUOTE_LINES:
+                state.relation = "inside"
         part = _advance(state, line)
         if part:
             state.seen_at = number
             self._last_open = number if state.open else self._last_open
+            self._quote_ends = number + _QUOTE_LINES if state.may_quote else self._quote_ends
         self._open += state.open - was_open
         return part
 
@@ -113,6 +124,7 @@ def _advance(state: _Traceback, line: Line) -> Raised | Literal["frame", "source
     if "\\n" in text and 'File "' in text and is_data(text):  # a whole traceback, within a string
         return "source"
     if frame := _FRAME.search(text):
+        state.ignored |= not (state.open and state.frames) and bool(_CELL.search(frame[1]))
         # multiprocessing runs its helpers with `python -c`, and their deaths are not the job's.
         _take_frame(state, text[: frame.start()], None if frame[1] == "<string>" else frame[2])
     elif (at := text.find(_HEADER)) >= 0 and "\\n" not in text[at:]:
@@ -182,6 +194,7 @@ def _close(state: _Traceback, line: Line, name: str, text: str) -> Raised:
     bare = not state.open and state.relation == "first"
     raised = Raised(name, text, severity, state.relation, state.ignored, bare, stated_rank(state.prefix), state.local)
     state.open = False
+    state.may_quote = text.partition(":")[2].rstrip().endswith(":")
     if _WRAPPER.search(text, 0, 300):
         state.relation = "inside"
     else:

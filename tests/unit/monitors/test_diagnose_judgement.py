@@ -5,6 +5,7 @@ import json
 import pytest
 
 from goodput.analysis.logs import file_scan
+from goodput.analysis.logs.advice import RESTARTED
 from goodput.analysis.logs.diagnosis import NOBODY, UNKNOWN
 from goodput.analysis.logs.nodes import expand
 from goodput.cli.main import main
@@ -12,6 +13,7 @@ from tests.support.log_lines import FINISHED, LIMIT, OOM, PEER, brief, caught, c
 
 STEP = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***"
 SRUN_ENDS = ["srun: Job step aborted", STEP, "srun: error: n1: task 0: Killed", "srun: Terminating job step 7.0"]
+BANNER = "W0101 09:00:00.0 1 run.py:1] Setting OMP_NUM_THREADS environment variable for each process"
 XID = "Jan  1 09:00:00 {} kernel: NVRM: Xid (PCI:0000:01:00): {}"
 
 
@@ -173,6 +175,7 @@ def test_a_bare_word_finishes_the_job_on_its_last_line(read):
         ("KeyError: 'label'", "restart", "fix the error in the script or its input"),
         ("requests.HTTPError: 503 Server Error", "restart", "restart the job once that service answers"),
         (OOM, "restart", "use less GPU memory"),
+        ("RuntimeError: Ran out of memory in memory space hbm", "restart", "use less of the device's memory"),
         ("OSError: [Errno 28] No space left on device", "stop", "free some space"),
         ("KeyboardInterrupt", "stop", "nothing, if somebody meant to"),
     ],
@@ -180,6 +183,47 @@ def test_a_bare_word_finishes_the_job_on_its_last_line(read):
 def test_the_advice_fits_the_cause(read, said, error, action, advice):
     assert read(*uncaught(error))[0]["action"] == action
     assert said(*uncaught(error))[-1].startswith(f"next: {advice}")
+
+
+@pytest.mark.parametrize("opening", ["09:00:0{} reading the settings", "nohup: ignoring input", BANNER])
+def test_launches_that_were_appended_to_one_file(read, said, opening):
+    ends = [uncaught("KeyError: 3"), [LIMIT], uncaught(OOM), ["Killed"]]
+    lines = [line for launch, end in enumerate(ends) for line in (opening.format(launch), "starting", *end)]
+    assert causes(read(*lines)) == ["killed", "cuda_oom", "time_limit", "exception"]
+    assert said(*lines)[-1] == "next: nothing, unless it comes again"
+
+
+def test_a_launch_on_several_nodes_after_one_that_failed(read):
+    launches = [[BANNER, BANNER, *uncaught(error, "[rank1]: "), failed(1)] for error in ("KeyError: 3", OOM)]
+    assert causes(read(*launches[0], *launches[1])) == ["cuda_oom", "exception"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["reading the settings", *uncaught(OOM), "reading the settings", *uncaught(PEER), failed(1)],
+        ["reading the settings", "reading the settings", *uncaught(OOM), "reading the settings"],
+        [BANNER, *uncaught(OOM), failed(1), BANNER, *uncaught("RendezvousTimeoutError")],
+        ["the loss at step 1 is 2.5", *uncaught(OOM), "the loss at step 2 is 2.5"],
+    ],
+)
+def test_a_late_rank_is_no_new_launch(read, lines):
+    (incident,) = read(*lines)
+    assert incident["cause"] == "cuda_oom"
+    assert RESTARTED not in incident["evidence"]
+
+
+def test_a_traceback_that_a_message_quotes(read):
+    outer = uncaught("RuntimeError: the actor could not be made:")
+    (incident,) = read(*outer, "", *caught("ImportError: no kernel"), *printed(1))
+    assert incident["evidence"][0].endswith(": ImportError: no kernel")
+    assert incident["action"] == "stop"
+    (incident,) = read(*outer, "\tits name is taken", *caught("OSError: closed"))
+    assert incident["evidence"][0].endswith("could not be made:")
+
+
+def test_an_exception_that_a_notebook_logged(read):
+    assert read(*(line.replace("a.py", "/tmp/ipykernel_70/123.py") for line in uncaught("KeyError: 3"))) == []
 
 
 def test_the_only_rank_that_did_not_time_out(read):

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from goodput.analysis.logs.diagnosis import RESTARTED, UNKNOWN
+from goodput.analysis.logs.advice import RESTARTED
+from goodput.analysis.logs.diagnosis import UNKNOWN
 from goodput.cli.main import main
 from tests.support.log_lines import (
     DURING,
