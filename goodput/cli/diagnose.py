@@ -102,6 +102,8 @@ def _from_files(given: Sequence[Path], signatures: Signatures) -> _Result:
     read = f"{plural(files.logs, 'log')} and {plural(sum(map(len, dump_sets)), 'dump')}"
     survived = {mention.finding.cause: mention for mention in scan.mentions()}.values()
     notes = [f"not fatal: {mention.place}: {mention.finding.line}" for mention in survived][:_SHOWN]
+    if not scan.finished:
+        notes += [f"{path} ends with the clean-up after a process, which may have been killed" for path in scan.abrupt]
     return _Result([], printable("\n  ".join([f"No failure found in {read}.", *notes])))
 
 

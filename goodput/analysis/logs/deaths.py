@@ -21,7 +21,7 @@ MARKERS = (
     *("floating point exception", "terminate called", "Fatal Python error", "received at time", "traps: "),
     *("MPI_ABORT", "non-zero", "Process name: ", "BAD TERMINATION", "low on", "Evicted", "HYDRA_FULL_ERROR"),
     *(": error: ", "can't open file", "' failed", "ChildFailedError", " failure ", "process received SIG"),
-    *("Hangup", " CANCELLED AT "),
+    *("Hangup", " CANCELLED AT ", "Detected KeyboardInterrupt"),
 )
 
 # As Linux words them, whichever system reads the log.
@@ -116,6 +116,7 @@ _FORMS = [
     ),
     _Form(r"(?P<said>terminate called) ", Severity.ERROR, own=True),
     _Form(r"^\S+\.py: error: |python[\d.]*: can't open file", Severity.UNCAUGHT, _BAD_COMMAND, own=True),
+    _Form(r"Detected KeyboardInterrupt, attempting", Severity.UNCAUGHT, _FROM_A_TERMINAL[signal.SIGINT], own=True),
     _Form(r"Test (?:NCCL|CUDA) failure", Severity.UNCAUGHT, own=True),
     _Form(r"HYDRA_FULL_ERROR=1 for a complete|ChildFailedError:", Severity.UNCAUGHT),
     # A launcher that is told to stop.
@@ -137,6 +138,9 @@ _OTHER_WORDS = {
     "invalid opcode": signal.SIGILL,
     "terminate called": signal.SIGABRT,
 }
+# Libraries run these, and go on if they fail.
+_TOOL = re.compile(r"(?<![\w/.-])(?:git|nvcc|gcc|cc|ld|ninja|cmake|pip|nvidia-smi|lscpu)(?![\w/.-])")
+_NO_SUCH_COMMAND = 127
 _LONG_LINE = 8000
 
 
@@ -144,7 +148,7 @@ def read_death(text: str, raised: bool) -> Death | None:
     """The death that a line reports, if it does. A `raised` exception may be about any program that the job ran."""
     if len(text) > _LONG_LINE:  # a long command is quoted in the middle
         text = text[: _LONG_LINE // 2] + text[-_LONG_LINE // 2 :]
-    for form in _FORMS if raised else _FORMS + _LOOSE_FORMS:
+    for form in _FORMS if raised or _TOOL.search(text) else _FORMS + _LOOSE_FORMS:
         if not (match := _PATTERNS[form.pattern].search(text)):
             continue
         found = match.groupdict()
@@ -164,6 +168,8 @@ def exit_finding(code: int | None, line: str) -> Finding:
     if signum := _signal_behind(code or 0):
         finding = _FROM_A_TERMINAL.get(signum) or signal_finding(signum)
         return replace(finding, line=f"{finding.line}: {line}")
+    if code == _NO_SUCH_COMMAND:
+        return replace(_BAD_COMMAND, line=f"a command or a library was not found: {line}")
     return Finding(EXIT_CODE, "ambiguous", "retry", "crash", line)
 
 

@@ -289,6 +289,11 @@ class FileScan:
                 self._take_opening(line.writer, raw)
             self._take(line, raw, finding, block)
 
+    @property
+    def ends_abruptly(self) -> bool:
+        """True if the last word is that of multiprocessing's resource tracker, which outlives its process."""
+        return "resource_tracker: There appear" in self._last_line and not self.progress.now.finished
+
     def settle(self) -> None:
         """Record what has followed each error of this attempt. Call it at the end of the file."""
         launched_at = self.attempts[-1].launched_at

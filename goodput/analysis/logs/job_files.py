@@ -57,6 +57,8 @@ class LogScan:
         self.has_kernel_log = False
         self.finished = False
         """Some log ends with the job's word that it finished."""
+        self.abrupt: list[PurePath] = []
+        """The logs that end as they do when a process is killed, though some that exit leave the same."""
         self._signatures = signatures
         self._found: list[_Found] = []
         self._watchdogs: list[tuple[Watchdogs, tuple[str, int] | None]] = []
@@ -70,6 +72,8 @@ class LogScan:
                 file.read(block)
         finally:  # a damaged file counts up to the damage
             file.settle()
+            if file.ends_abruptly:
+                self.abrupt.append(path)
             self._keep(file, attempt_folder(path))
 
     def mentions(self) -> list[LoggedError]:

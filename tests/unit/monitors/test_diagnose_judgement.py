@@ -99,6 +99,8 @@ def test_errors_of_a_job_that_was_told_to_stop(read, stop, expected, error):
 def test_the_signal_in_an_exit_code(read):
     assert causes(read("a.py exited with code 129")) == ["hangup"]
     assert causes(read("a.py exited with code 255")) == ["exit_code"]
+    assert causes(read("srun: error: n1: task 0: Exited with exit code 127")) == ["bad_command"]
+    assert causes(read("Detected KeyboardInterrupt, attempting graceful shutdown ...")) == ["interrupted"]
 
 
 def rollouts(steps, error="TypeError: no answer in reply {}"):
@@ -224,6 +226,17 @@ def test_a_traceback_that_a_message_quotes(read):
 
 def test_an_exception_that_a_notebook_logged(read):
     assert read(*(line.replace("a.py", "/tmp/ipykernel_70/123.py") for line in uncaught("KeyError: 3"))) == []
+
+
+def test_a_tool_that_a_library_ran_is_not_the_job(read):
+    assert read("ERROR Cmd('git') failed due to: exit code(128)") == []
+    assert causes(read("/home/git/a.py failed with exit code 3")) == ["exit_code"]
+
+
+def test_a_log_that_ends_with_the_resource_tracker(said):
+    leak = "resource_tracker.py:1: UserWarning: resource_tracker: There appear to be 9 leaked semaphore objects"
+    assert said(*printed(2), leak)[-1].endswith("which may have been killed")
+    assert said(*printed(2), FINISHED, leak) == ["No failure found in 1 log and 0 dumps."]
 
 
 def test_the_only_rank_that_did_not_time_out(read):
