@@ -60,7 +60,7 @@ def _unread_class(usual: type[Tensor]) -> type[Tensor] | None:
     return torch_private.allow_foreach(UnreadDTensor)
 
 
-def _call_as_read(unread: type, func: Any, args: Any, kwargs: Any) -> Any:
+def _call_as_read(unread: type[Tensor], func: Any, args: Any, kwargs: Any) -> Any:
     for each in leaves((args, kwargs)):
         if type(each) is unread:
             _reveal(each)()

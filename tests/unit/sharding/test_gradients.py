@@ -68,3 +68,19 @@ def test_they_are_saved_only_if_the_next_step_uses_them(tmp_path):
         is_stored = any(key.startswith("goodput:gradients.") for file in files for key in file.chunks)
         assert is_stored == (use != "dropped"), (layout, use)
         assert_same(resumed, unbroken)
+
+
+def test_watched_gradients_get_the_same_kernels_as_others(alone, monkeypatch):
+    """Otherwise a norm would round differently in the second step of a process, on a GPU."""
+    calls = []
+    norms = torch._foreach_norm
+    monkeypatch.setattr(torch, "_foreach_norm", lambda *args: calls.append(args) or norms(*args))
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in goodput.attach({"model": model, "optimizer": optimizer}).steps(3):
+        if step:
+            nn.utils.get_total_norm([each.grad for each in model.parameters()])
+        optimizer.zero_grad()
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    assert len(calls) == 2
