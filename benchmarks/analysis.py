@@ -70,12 +70,13 @@ def training_log(size: int) -> str:
     return "".join(lines)[: size - 1] + "\n"
 
 
-def scan_log(signatures: Signatures, mib: int) -> None:
-    block, scan = training_log(1 << 20).encode(), LogScan(signatures)
+def scan_log(signatures: Signatures, mib: int, label: str, text: str) -> None:
+    block = text.encode()
+    scan = LogScan(signatures)
     with tempfile.NamedTemporaryFile() as file:
         file.writelines([*[block] * mib, OOM.encode()])
         file.flush()
-        timed(f"scan a log of {mib:,} MiB", lambda: JobFiles(scan).read(Path(file.name), named=True))
+        timed(f"scan {mib:,} MiB {label}", lambda: JobFiles(scan).read(Path(file.name), named=True))
     assert [mention.rank for mention in scan.mentions()] == [5]
     print(f"peak memory so far: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
 
@@ -91,7 +92,10 @@ def main() -> None:
     tail, prose = training_log(64 << 10) + OOM, Path(argparse.__file__).read_text()[: 64 << 10] + OOM
     timed("classify 64 KiB of training output", lambda: signatures.classify(tail), repeats=200)
     timed("classify 64 KiB in which no line repeats", lambda: signatures.classify(prose), repeats=200)
-    scan_log(signatures, args.log_mib)
+    log = training_log(1 << 20)
+    scan_log(signatures, args.log_mib, "of a log", log)
+    scan_log(signatures, args.log_mib, "of that log without its line breaks", log.replace("\n", " "))
+    scan_log(signatures, args.log_mib, "of one letter", "x" * (1 << 20))
 
     raw = raw_dump(args.ranks, args.entries)
     as_json, as_pickle = json.dumps(raw).encode(), pickle.dumps(raw, protocol=2)

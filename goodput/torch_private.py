@@ -93,6 +93,14 @@ def watch_changes(tensor: Tensor) -> Callable[[], bool]:
     return lambda: twin._version != before
 
 
+def allow_foreach(subclass: type[Tensor]) -> type[Tensor]:
+    """Have torch's utilities give a subclass the same kernels as a plain tensor. The others may round differently."""
+    from torch.utils._foreach_utils import _foreach_supported_types
+
+    _foreach_supported_types.append(subclass)
+    return subclass
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A sparse tensor's indices and values as they are. Coalescing would change the order of later sums."""
     return tensor._indices(), tensor._values()
