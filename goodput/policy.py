@@ -22,6 +22,8 @@ OUTAGE_PAUSES = (0.0, 2.0, 4.0, 8.0, 16.0, 30.0, *[60.0] * 9)
 NON_FINITE_LOSS = "non_finite_loss"
 EXIT_HANG = "exit_hang"
 STUCK_COLLECTIVE = "stuck_collective"
+BAD_LINKS = {"dead": "link_dead", "lossy": "link_lossy", "slow": "link_slow"}
+"""The cause of a fault, by what the check of the links has found."""
 _ENDED_AFTER_SCRIPT = "it has been ended, so its exit work may be unfinished"
 
 
@@ -51,6 +53,10 @@ class Fault:
     """For a hang: if it comes again, it gets longer."""
     excess: float = 0.0
     """For a straggler: the seconds that the others have spent waiting for it."""
+    domains: list[str] = field(default_factory=list)
+    """Those whose nodes have failed together."""
+    backend: str | None = None
+    """For a hang: gloo, if the flight recorders show that the job uses nothing else."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,8 @@ class SpareCapacity:
     can_replace: bool = False
     can_shrink: bool = False
     others_may_join: bool = False
+    would_split_block: bool = False
+    """There are spares enough, but in other domains than the block that needs them."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,12 @@ def decide(
 
     if fault.remedy == "replace_node" and fault.nodes:
         return _without_node(fault, nodes, after)
+    if fault.cause in BAD_LINKS.values() and fault.nodes:
+        if nodes.can_replace:
+            return Decision("replace_node", f"a spare takes the place of {_few(fault.nodes)}", after, deprioritize=True)
+        # The link may have come back. If it has not, the same nodes would only hang again.
+        if fault.cause != BAD_LINKS["slow"] and _is_blamed_again(fault, after, 2):
+            return _without_node(fault, nodes, after)
     if nodes.can_replace and _is_blamed_again(fault, after, FAULTS_BEFORE_REPLACEMENT):
         reason = f"{fault.nodes[0]} has failed {FAULTS_BEFORE_REPLACEMENT} times in a row, so a spare takes its place"
         return Decision("replace_node", reason, replace(after, blamed=()), deprioritize=True, check=True)
@@ -137,6 +151,10 @@ def decide(
 def after_rollback(history: RestartHistory) -> RestartHistory:
     """The user has given up the later steps, so steps below the old highest are progress again."""
     return replace(history, highest_step=-1, restarts_without_progress=0)
+
+
+def _few(nodes: list[str]) -> str:
+    return ", ".join(nodes) if len(nodes) < 5 else f"{len(nodes)} nodes"
 
 
 def _is_blamed_again(fault: Fault, after: RestartHistory, times: int) -> bool:
@@ -232,7 +250,7 @@ def decide_for_replica(
 def may_be_the_restart_in_place(fault: Fault, progress: AttemptProgress) -> bool:
     """True if workers that were kept raised, crashed or hung before they finished a step."""
     is_their_own = fault.raised or (fault.kind in ("crash", "hang", "desync") and fault.cause != "killed")
-    return progress.in_place and progress.step is None and is_their_own
+    return progress.in_place and progress.step is None and is_their_own and fault.cause not in BAD_LINKS.values()
 
 
 def _may_be_the_fork(fault: Fault, progress: AttemptProgress) -> bool:
@@ -251,9 +269,11 @@ def _may_be_the_node(fault: Fault) -> bool:
 def _without_node(fault: Fault, nodes: SpareCapacity, after: RestartHistory) -> Decision:
     drain = fault.kind != "node_lost"  # a lost node is out already, and welcome back
     if nodes.can_replace:
-        return Decision("replace_node", "a spare takes its place", after, drain=drain)
+        reason = "a spare takes its place" if len(fault.nodes) == 1 else "spares take their places"
+        return Decision("replace_node", reason, after, drain=drain)
+    no_spare = "the spares would split a block of --node-multiple" if nodes.would_split_block else "there is no spare"
     if nodes.can_shrink:
-        return Decision("resize", "there is no spare, so the job goes on with fewer nodes", after, drain=drain)
+        return Decision("resize", f"{no_spare}, so the job goes on with fewer nodes", after, drain=drain)
     if nodes.others_may_join and not drain:
-        return Decision("replace_node", "there is no spare, so the job waits for a node", after)
-    return Decision("requeue", "there is no spare; stopping with the state saved", after, drain=drain)
+        return Decision("replace_node", f"{no_spare}, so the job waits for a node", after)
+    return Decision("requeue", f"{no_spare}; stopping with the state saved", after, drain=drain)

@@ -1,6 +1,7 @@
 """`goodput check`: whether this node is fit to train."""
 
 import argparse
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ _VERDICTS = {"pass": "passed", "warn": "passed, with warnings", "fail": "failed"
 
 
 def main(argv: Sequence[str]) -> int:
+    if "--peers" in argv:  # by name, since that check imports torch and this one must not
+        return int(importlib.import_module("goodput.cli.check_peers").main(argv))
     args = _parser().parse_args(argv)
     options = CheckOptions(
         checkpoint_dir=args.checkpoint_dir,
@@ -43,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="goodput check",
         description="Test this node's GPUs, network, memory and storage. Exits with 1 if a check fails.",
+        epilog="With --peers it tests the links between nodes instead: see goodput check --peers --help.",
     )
     add = parser.add_argument
     add("--checkpoint-dir", metavar="DIR", type=path_argument, help="test that checkpoints can be written to DIR")

@@ -13,6 +13,8 @@ from goodput.scheduler.slurm import exclude
 from goodput.utils.console import plural, printable, say
 from goodput.utils.values import format_duration
 
+_DOMAINS_SHOWN = 10
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -45,7 +47,8 @@ def _render(card: Scorecard) -> str:
         f"{plural(card.runs, 'run')}{left_out} on {plural(card.nodes, 'node')}: "
         f"{format_duration(card.job_seconds)} of job time, {_amount(card.node_days)} node-days"
     )
-    sections = [[title], _failures(card), *_interruptions(card), _times(card), _spares(card), _nodes(card)]
+    sections = [[title], _failures(card), *_interruptions(card), _times(card), _spares(card)]
+    sections += [_domains(card), _nodes(card)]
     # Line by line, so that a name cannot start a line of its own.
     return "\n\n".join("\n".join(printable(line.replace("\n", " ")) for line in lines) for lines in sections if lines)
 
@@ -99,6 +102,15 @@ def _spares(card: Scorecard) -> list[str]:
             f"Jobs had a spare {spares.time_ratio:.1%} of the time, at a cost of {_amount(spares.node_days)} node-days"
         )
     return lines
+
+
+def _domains(card: Scorecard) -> list[str]:
+    rows = [
+        [each.name, f"{each.nodes:,}", _amount(each.node_days), f"{each.outages:,}", f"{each.node_faults:,}"]
+        for each in card.domains[:_DOMAINS_SHOWN]
+    ]
+    lines = table([["Domains", "nodes", "node-days", "outages", "node faults"], *rows], "<>>>>") if rows else []
+    return lines + [f"  and {len(card.domains) - len(rows):,} more"] * (len(card.domains) > len(rows))
 
 
 def _nodes(card: Scorecard) -> list[str]:

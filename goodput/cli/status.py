@@ -58,9 +58,11 @@ def _render(status: RunStatus, run_dir: RunDir) -> str:
         "Nodes" if status.status == "running" else "Nodes, when it ended",
     ]
     width = max((len(node.name) for node in status.nodes), default=0)
+    domain_width = max((len(node.domain or "") for node in status.nodes), default=0)
     for node in status.nodes:
+        domain = f"{node.domain or '-':<{domain_width}}  " if domain_width else ""
         detail = format_ranks(node.ranks) if node.ranks else "warm" if node.name in status.warm_spares else ""
-        lines.append(f"  {node.name:<{width}}  {node.state:<7}  {detail}".rstrip())
+        lines.append(f"  {node.name:<{width}}  {domain}{node.state:<7}  {detail}".rstrip())
     lines += ["", "Roles"] if status.roles else []
     for name, role in status.roles.items():
         lines.append(

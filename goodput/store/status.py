@@ -27,6 +27,7 @@ class NodeStatus(msgspec.Struct, frozen=True):
     name: str
     state: NodeState
     ranks: list[int]
+    domain: str | None = None
 
 
 class ClusterStatus(msgspec.Struct, frozen=True):

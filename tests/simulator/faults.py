@@ -1,15 +1,17 @@
 """What can go wrong, and the scenario that a seed stands for."""
 
+import asyncio
 import functools
 import random
 import signal
 from typing import NamedTuple
+from unittest import mock
 
 import msgspec
 
 from goodput.checkpoint.snapshot.buffers import BufferPlan
 from goodput.store.requests import Drain, Rollback, send_request
-from tests.simulator.workers import KILLED
+from tests.simulator.workers import KILLED, Rank
 from tests.simulator.world import Scenario
 
 ONE_SLOT = BufferPlan(1, 0, "memory", 1 << 30, 1 << 30)
@@ -92,6 +94,31 @@ def power_off(world, machine, seconds):
     partition(world, machine, seconds)
 
 
+def domain_power_off(world, machine, seconds):
+    """Its machines go down within a second of each other."""
+    world.invariants.losing_domain(machine.domain)
+    world.counts["power_off"] += 1
+    for each in world.machines.values():
+        if each.domain == machine.domain:
+            world.after(world.random.uniform(0, 0.8), power_off, world, each, seconds)
+
+
+def cut_link(world, machine, seconds):
+    """To the next machine. As in a ring, every rank then waits, and not only those at its ends."""
+
+    async def through_every_link(rank, number, collective=Rank._collective):
+        is_used = pair <= {each.machine.name for each in rank.gang.ranks.values()}
+        while is_used and world.now < world.network.cut_links.get(pair, 0.0):
+            await asyncio.sleep(0.3)
+        await collective(rank, number)
+
+    names = list(world.machines)
+    pair = frozenset((machine.name, names[(names.index(machine.name) + 1) % len(names)]))
+    world.counts["partition"] += 1
+    world.network.cut_links[pair] = world.now + seconds
+    world.patches.enter_context(mock.patch.object(Rank, "_collective", through_every_link))
+
+
 def partition(world, machine, seconds):
     machine.cut_off_until = max(machine.cut_off_until, world.now + seconds)
 
@@ -155,6 +182,7 @@ FAULTS |= {
     for name, which in (("run_dir", "run_mount"), ("checkpoints", "checkpoint_mount"))
     for how in ("slow", "frozen", "failing")
 }
+TOPOLOGY_FAULTS = {each.__name__: each for each in (domain_power_off, cut_link)}
 
 
 class Injection(NamedTuple):
@@ -180,7 +208,7 @@ class Injection(NamedTuple):
         for name in self.machines:
             machine = world.machines[leader if name == "leader" else name]
             world.say(f"FAULT {self.kind} on {machine.name}, for {self.seconds:.1f} s")
-            FAULTS[self.kind](world, machine, self.seconds)
+            (FAULTS | TOPOLOGY_FAULTS)[self.kind](world, machine, self.seconds)
 
 
 def _at_a_bad_moment(draw, kind):
@@ -223,3 +251,26 @@ def scenario_from(seed):
         scenario.buffers = ONE_SLOT
     scenario.is_impatient = seed % 3 == 1
     return scenario
+
+
+def scenario_with_domains(seed):
+    """A larger cluster, in racks. Half of the seeds begin with the loss of one, once snapshots have been copied."""
+    draw = random.Random(f"domains {seed}")
+    nnodes, multiple, machines = draw.choice([("2", 1, 4), ("3", 1, 5), ("4", 2, 6), ("2:4", 2, 5), ("2:5", 1, 5)])
+    domains = "".join(draw.sample("aabbcc" if seed % 3 else "aaaabb", machines))
+    names = [f"n{number}" for number in range(machines)]
+    kinds = draw.sample([*TOPOLOGY_FAULTS, *TOPOLOGY_FAULTS, "power_off", "drain", "gpu_fault", "crash", "stop"], 3)
+    faults = [
+        Injection(
+            draw.choice(kinds),
+            draw.choice([["leader"], draw.sample(names, 1)]),
+            at=draw.uniform(10 * (seed % 2), 18),
+            seconds=draw.choice([draw.uniform(1, 8), draw.uniform(8, 50)]),
+            after=draw.choice([None, None, draw.choice(MOMENTS)]),
+        )
+        for _ in range(draw.randint(1, 4))
+    ]
+    faults += [Injection("domain_power_off", draw.sample(names, 1), draw.uniform(7, 10), 15)] * (seed % 2)
+    flags = f"--snapshot-every=1 --checkpoint-every=600 --node-multiple={multiple} --hang-timeout=8"
+    flags += f" --restart={'in-place' if seed % 5 == 2 else 'warm'}"
+    return Scenario(seed, machines, nnodes, 1, 22, flags, faults=faults, domains=domains)

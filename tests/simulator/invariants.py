@@ -88,6 +88,7 @@ class Invariants:
         if epoch < max(world.events):  # it has been replaced, and its nodes will soon follow the next
             self._taken.clear()
             return
+        self._keeps_blocks_whole(context.ledger.state.active_nodes, attempt.assignment.nodes)
         if isinstance(source, FromMemory):
             step, place = source.version.step, source.places[0]
             state, is_last_resort = world.machines[place.node].memory.get(place.folder), False
@@ -134,6 +135,30 @@ class Invariants:
         if self._refusals[machine.name] >= 3:
             is_reported = any(isinstance(e, events.ReplicationFailed) for each in world.events.values() for e in each)
             require(is_reported, "a copy that keeps failing is reported", machine.name)
+
+    def placing_copies(self, copies, pool):
+        machines = self._world.machines
+        is_roomy = self._world.scenario.room_for_slots >= 1000
+        for copy in copies if is_roomy else ():
+            home = machines[copy.source].domain
+            has_choice = copy.source in pool.active and any(machines[name].domain != home for name in pool.ready)
+            is_inside = machines[copy.target.name].domain == home
+            detail = f"that of {copy.source} goes to {copy.target.name}"
+            require(not (has_choice and is_inside), "a copy is kept in another domain", detail)
+
+    def losing_domain(self, domain):
+        """With no other fault, a snapshot that has been copied survives. That it is then restored is checked anyway."""
+        world = self._world
+        holders = defaultdict(lambda: defaultdict(list))
+        for machine in world.machines.values():
+            for state in machine.memory.values():
+                holders[state.snapshot][state.rank].append(machine.domain)
+        for snapshot, ranks in holders.items():
+            is_copied = len(ranks) == snapshot.world_size and all(len(each) > 1 for each in ranks.values())
+            if is_copied and world.counts["faults"] == 1 and len(set(world.scenario.domains)) > 1:
+                world.counts["copied_before_outage"] += 1
+                survives = all(set(each) != {domain} for each in ranks.values())
+                require(survives, "a snapshot survives the loss of a domain", f"{snapshot} is in {dict(ranks)}")
 
     def copy_refused(self, machine):
         """Other faults may explain a refusal, or start the leader's count again."""
@@ -184,6 +209,15 @@ class Invariants:
         if stored and stored[-1] == world.events[max(world.events)][-1]:
             found = accounting.status, accounting.step, state.step
             require(found == ("succeeded", steps, steps) or final.header.epoch < state.epoch, "the ledger sums", found)
+
+    def _keeps_blocks_whole(self, before, after):
+        size, machines = self._world.job.settings.node_multiple, self._world.machines
+
+        def are_whole(nodes):
+            blocks = ({machines[name].domain for name in nodes[at : at + size]} for at in range(0, len(nodes), size))
+            return all(len(domains) == 1 for domains in blocks)
+
+        require(not (before and are_whole(before)) or are_whole(after), "a whole block is never split", after)
 
     def _is_suspect(self, snapshot):
         given_up = [*self._divergences, *((each.attempt, each.step + 1) for each in self._rollbacks)]

@@ -1,10 +1,13 @@
 """The transport. As with TCP, messages keep their order, and those that a partition holds up arrive when it heals."""
 
+import asyncio
 import errno
 import itertools
 from collections import deque
 
 from goodput.harness.control.transport import LEADERS_QUEUE
+from goodput.harness.protocol import commands
+from goodput.monitors.checks.links import ProbeResult, Timing
 from tests.simulator.storage import os_error
 
 
@@ -12,11 +15,34 @@ class Network:
     def __init__(self, world):
         self.world = world
         self.listeners = {}
+        self.cut_links = {}
+        """Until when each pair of machines cannot talk."""
         self.ports = itertools.count(1000)
 
     def blocked_until(self, one, other):
         """A moment in the past if the two machines can talk now."""
-        return 0.0 if one is other else max(one.cut_off_until, other.cut_off_until)
+        link = self.cut_links.get(frozenset((one.name, other.name)), 0.0)
+        return 0.0 if one is other else max(one.cut_off_until, other.cut_off_until, link)
+
+
+class Prober:
+    """Stands in for `LinkProber`."""
+
+    def __init__(self, machine):
+        self._machine, self._world = machine, machine.world
+
+    async def handle(self, command):
+        match command:
+            case commands.OpenProber():
+                await asyncio.sleep(0.5)
+                return commands.Prober((self._machine.name, 1), 0)
+            case commands.ProbeLink(probe):
+                # The first side hosts the store, and so only the second knows who its partner is.
+                is_heard = self._world.machines[probe.store[0]].answers(self._machine)
+                await asyncio.sleep(0.05 if is_heard else probe.timeout)
+                is_done = is_heard and probe.side == 1
+                return ProbeResult([Timing(0.001, 0.001)] * 5, is_finished=True) if is_done else ProbeResult()
+        return None
 
 
 class Transport:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -20,13 +20,14 @@ from goodput.harness.agent.snapshots import SnapshotStore
 from goodput.harness.control.context import JobKey, RunContext
 from goodput.harness.control.election import LeaderElection
 from goodput.harness.leader.attempt import Attempt
-from goodput.harness.protocol.commands import DrainNode, StartWorkers
+from goodput.harness.leader.replication import SnapshotReplicator
+from goodput.harness.protocol.commands import DrainNode, LinkCommand, StartWorkers
 from goodput.store.run_dir import RunDir
 from goodput.utils import console
 from goodput.utils.log import logger
 from tests.simulator.invariants import Invariants
 from tests.simulator.loop import Scheduler, Violation
-from tests.simulator.network import Network, Transport
+from tests.simulator.network import Network, Prober, Transport
 from tests.simulator.storage import CheckpointDisk, Checkpoints, Disk, Mount, Store
 from tests.simulator.workers import Files, Workers
 
@@ -53,6 +54,10 @@ class Scenario:
     """If the ranks have fewer slots than they should."""
     is_impatient: bool = False
     """The leader gives up on storage within seconds, so that this happens within a scenario."""
+    domains: str = ""
+    """A letter for each machine's."""
+    room_for_slots: int = 1000
+    """On each machine."""
 
     def run(self, *, echo=False):
         """Run the job to its end, and return the world. Raises Violation if an invariant does not hold."""
@@ -84,6 +89,8 @@ class World:
         self.disk, self.checkpoints = Disk(), CheckpointDisk(self)
         self.run_dir = RunDir(RUN_DIR, Store(self))
         self.machines = {f"n{number}": Machine(self, f"n{number}") for number in range(scenario.machines)}
+        for machine, domain in zip(self.machines.values(), scenario.domains, strict=False):
+            machine.domain = domain
         self.invariants = Invariants(self)
         self.gangs, self.counts, self.pids = {}, Counter(), itertools.count(1)
         self.events = defaultdict(list)
@@ -166,6 +173,11 @@ class World:
             self.index = attempt._checkpoints.index
             return start(attempt, source, *args, **options)
 
+        def plan_and_check(replicator, snapshot, plan=SnapshotReplicator._plan):
+            self.invariants.placing_copies(copies := plan(replicator, snapshot), replicator._pool)
+            return copies
+
+        self.patches.enter_context(mock.patch.object(SnapshotReplicator, "_plan", plan_and_check))
         handler.emit = lambda record: hasattr(record, "said") or self.say(record.getMessage())
         console.redirect(lambda text: self.say(text.removeprefix("\r\x1b[K").removeprefix("goodput: ")))
         logger.setLevel(logging.DEBUG if self._echo else logging.WARNING)
@@ -182,6 +194,7 @@ class Machine:
         self.world, self.name, self.memory, self.process = world, name, {}, None
         self.run_mount, self.checkpoint_mount = Mount(world), Mount(world)
         self.cut_off_until = self.firewalled_until = self.unreadable_until = self.late_until = 0.0
+        self.domain = self.seat = None
         self.other_job = None
         """That of a second launch, on a machine of its own."""
         self.clock_offset = world.random.uniform(1, 1e5)
@@ -220,8 +233,9 @@ class Process:
         checkpoints = Checkpoints(world, machine.checkpoint_mount, loop)
         run_dir, offset = RunDir(RUN_DIR, Store(world, machine.run_mount, loop)), _UNIX_TIME - machine.clock_offset
         job = machine.other_job or world.job
+        job = replace(job, settings=replace(job.settings, domain=machine.domain), preferred_group_rank=machine.seat)
         self._run = RunContext(job, machine.name, run_dir, "id", "run", JobKey(b""), checkpoints, loop.time(), offset)
-        reporter, snapshots = Reporter(), SnapshotStore(Files(self, checkpoints), world.job.slots)
+        reporter, snapshots = Reporter(), SnapshotStore(_Files(self, checkpoints), world.job.slots)
         self.workers = Workers(self, snapshots, reporter)
         self.node = _ObservedNode(self, job, reporter, self.workers, snapshots)
         self.agent = Agent(self._run, self.node, lambda: _Exporters(world))
@@ -248,6 +262,11 @@ class Process:
         world.invariants.agent_ended(self, status)
 
 
+class _Files(Files):
+    def has_room_for(self, slots):
+        return slots <= self._world.scenario.room_for_slots
+
+
 class _ObservedNode(NodeService):
     def __init__(self, process, *args):
         super().__init__(*args)
@@ -262,6 +281,11 @@ class _ObservedNode(NodeService):
             world.invariants.starting(self._process)
         world.note(type(envelope.command).__name__)
         super().handle(envelope)
+
+    async def _carry_out(self, command, send):
+        if isinstance(command, LinkCommand):
+            return await Prober(self._process.machine).handle(command)
+        return await super()._carry_out(command, send)
 
     def _repair(self):
         if (machine := self._process.machine).process is self._process:

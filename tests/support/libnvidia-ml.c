@@ -89,6 +89,11 @@ int nvmlDeviceGetNvLinkState(device d, unsigned link, unsigned *active) {
     return code ?: link < links ? OK : INVALID;
 }
 
+struct fabric { unsigned char cluster[16]; unsigned status, clique, state; };
+int nvmlDeviceGetGpuFabricInfo(device d, struct fabric *f) {
+    return GET(d, "fabric_state", f->state) ?: GET(d, "fabric_cluster", f->cluster[0]) ?: GET(d, "fabric_clique", f->clique);
+}
+
 struct field { unsigned id, scope; int64_t time, latency; unsigned type, code; union { unsigned ui; u64 ull; }; };
 int nvmlDeviceGetFieldValues(device d, int count, struct field *fields) {
     for (struct field *f = fields; f < fields + count; f++) {

@@ -1,4 +1,4 @@
-"""A real Slurm cluster of four nodes, on this machine."""
+"""A real Slurm cluster, on this machine."""
 
 import re
 import subprocess
@@ -19,12 +19,12 @@ PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 
 
 class Slurm:
-    def __init__(self, lab, folder):
-        self._lab, self._folder = lab, folder
+    def __init__(self, lab, folder, variables=None):
+        self._lab, self._folder, self._variables = lab, folder, variables or {}
 
     def __call__(self, verb, *words):
         command = [Path(__file__).with_name("slurm-cluster"), verb, self._folder, *map(str, words)]
-        environment = self._lab.environment | {"SLURM_EXTRA_CONF": CONF}
+        environment = self._lab.environment | {"SLURM_EXTRA_CONF": CONF} | self._variables
         environment.pop("PET_MASTER_PORT", None)  # with a port, the nodes would not meet through Slurm
         done = subprocess.run(
             command, cwd=self._lab.folder, env=environment, capture_output=True, text=True, check=False

@@ -6,7 +6,7 @@ memory, therefore blame none.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from goodput.ledger import events
 from goodput.ledger.accounting.summary import IncidentSummary
 from goodput.ledger.accounting.time import TimeAccounting
 from goodput.ledger.events import Incident
-from goodput.policy import LONG_ATTEMPT
+from goodput.policy import BAD_LINKS, LONG_ATTEMPT
 
 _HARDWARE_KINDS = frozenset({"node_lost", "gpu_fault"})
-_HARDWARE_CAUSES = frozenset({"replicas_differ", "link_error", "unkillable_process"})
+_HARDWARE_CAUSES = frozenset({"replicas_differ", "link_error", "unkillable_process", *BAD_LINKS.values()})
 # The node's doing, or the code's.
 _DOUBTFUL_CAUSES = frozenset(
     {"killed", "segfault", "illegal_instruction", "cuda_error", "watchdog_stuck", "device_stuck", "stopped_process"}
@@ -84,6 +84,10 @@ class Interruption:
     def moved(self) -> bool:
         return self.event.action in ("replace_node", "resize")
 
+    def own_faults(self, domains: Mapping[str, str]) -> list[str]:
+        """Of `was_active`, those that did not just go down with their domain."""
+        return [node for node in self.was_active if domains.get(node) not in self.event.domains]
+
 
 class Service(NamedTuple):
     """A node went out of service, or was seen in it."""
@@ -109,6 +113,8 @@ class RunRecord:
     """With at least one spare."""
     names_spares: bool = False
     """True if the ledger records the nodes' states. A run without the launcher records none."""
+    domains: dict[str, str] = field(default_factory=dict)
+    """By node."""
     interruptions: list[Interruption] = field(default_factory=list)
     service: list[Service] = field(default_factory=list)
     launches: list[float] = field(default_factory=list)
@@ -217,6 +223,8 @@ class _RecordBuilder:
         record = self._record
         before = self._states.get(event.node)
         record.names_spares, self._states[event.node] = True, event.state
+        if event.domain:
+            record.domains[event.node] = event.domain
         if event.state != "spare":
             self._spares.discard(event.node)
             return

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from goodput.analysis.fleet.record import DAY, Interruption, RunRecord, faults_by_node
+from goodput.analysis.fleet.record import DAY, Interruption, NodeFault, RunRecord, faults_by_node
 from goodput.analysis.fleet.runs import Runs, Unreadable
 from goodput.ledger.events import LEADER_KILLED, IncidentKind
 from goodput.scheduler.kubernetes import machine_of
@@ -132,6 +132,17 @@ class Suspect(NodeScore):
     p_value: float
 
 
+class DomainScore(msgspec.Struct):
+    """One rack or NVLink domain."""
+
+    name: str
+    nodes: int
+    node_days: float
+    outages: int
+    """Incidents in which several of its nodes failed together. They count against none of those nodes."""
+    node_faults: int
+
+
 class Scorecard(msgspec.Struct, kw_only=True):
     """The output of `goodput fleet`."""
 
@@ -151,6 +162,8 @@ class Scorecard(msgspec.Struct, kw_only=True):
     faulty_nodes: list[NodeScore]
     false_alarm_rate: float = FALSE_ALARM_RATE
     suspects: list[Suspect]
+    domains: list[DomainScore]
+    """Worst first."""
 
 
 def score(runs: Runs) -> Scorecard:
@@ -193,7 +206,23 @@ def score(runs: Runs) -> Scorecard:
             Suspect(**msgspec.structs.asdict(faulty[found.node]), expected_faults=found.expected, p_value=found.p_value)
             for found in outliers({name: node.faults for name, node in faulty.items()}, exposure)
         ],
+        domains=domain_scores(records),
     )
+
+
+def domain_scores(records: Sequence[RunRecord]) -> list[DomainScore]:
+    machines: defaultdict[str, set[str]] = defaultdict(set)
+    seconds: defaultdict[str, float] = defaultdict(float)
+    faults: Counter[str | None] = Counter()
+    for record in records:
+        for node, domain in record.domains.items():
+            machines[domain].add(machine_of(node))
+            seconds[domain] += record.exposure.get(node, 0.0)
+        domain_of = {machine_of(node): domain for node, domain in record.domains.items()}
+        faults.update(domain_of.get(fault.node) for fault in _node_faults(record).elements())
+    outages = Counter(domain for record in records for each in record.interruptions for domain in each.event.domains)
+    scores = [DomainScore(n, len(machines[n]), seconds[n] / DAY, outages[n], faults[n]) for n in machines]
+    return sorted(scores, key=lambda domain: (-domain.outages, -domain.node_faults, domain.name))
 
 
 def recoveries(records: Iterable[RunRecord], *, moved: bool) -> list[Interruption]:
@@ -248,12 +277,16 @@ def _spare_cover(records: Sequence[RunRecord], failures: Iterable[Interruption])
     )
 
 
+def _node_faults(record: RunRecord) -> Counter[NodeFault]:
+    return faults_by_node(
+        (each.event, sorted(set(map(machine_of, each.own_faults(record.domains))))) for each in record.interruptions
+    )
+
+
 def _faulty_nodes(records: Iterable[RunRecord], exposure: Mapping[str, float]) -> dict[str, NodeScore]:
     causes: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for record in records:
-        for (node, cause), count in faults_by_node(
-            (each.event, sorted(set(map(machine_of, each.was_active)))) for each in record.interruptions
-        ).items():
+        for (node, cause), count in _node_faults(record).items():
             causes[node][cause] += count
     nodes = [
         NodeScore(name, own.total(), exposure[name] / DAY, dict(own.most_common())) for name, own in causes.items()

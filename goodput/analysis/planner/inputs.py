@@ -13,6 +13,7 @@ from goodput.analysis.fleet import scorecard
 from goodput.analysis.fleet.record import DAY, RunRecord
 from goodput.analysis.planner.trace import FaultTrace
 from goodput.errors import UsageError
+from goodput.utils.console import plural
 from goodput.utils.values import RawValue, flag_of, int_in_range, parse_duration
 
 MOST_NODES = 200_000
@@ -89,11 +90,15 @@ class Inputs:
     cluster_nodes: int = _number(
         1, "nodes", "nodes in the cluster (default: those in the trace; without one, unlimited)"
     )
+    domain_nodes: int = _number(1, "nodes", "nodes in each rack or NVLink domain", "1")
+    node_multiple: int = _number(1, "nodes", "nodes in a block of the job, which must be in one domain", "1")
     duration: float = _seconds("wall time of the run; with --trace, the default is the trace's length", "30d", least=1)
     failure_rate: float = _frequency("per 1,000 node-days", "failures that need a node replaced", "6.5")
+    domain_failure_rate: float = _frequency("per 1,000 domain-days", "outages of a whole domain", "0")
     crash_rate: float = _frequency("per 1,000 node-days", "failures that need only a restart", "0")
     planned_rate: float = _frequency("per day", "planned stops, each with a save and a requeue", "0")
     repair_time: float = _seconds("mean time to repair a failed node", "1d")
+    domain_repair_time: float = _seconds("mean length of a domain's outage", "1h")
     rejoin: bool = _input(
         Spec(_yes, "yes|no", "", "whether a repaired node rejoins the job as a spare; under Slurm, give no", "yes")
     )
@@ -160,12 +165,28 @@ def _ample_cluster(values: Mapping[str, Any]) -> int:
     nodes = values["nodes"]
     down = nodes * values["failure_rate"] / 1000 * min(values["repair_time"], values["duration"]) / DAY
     extra = down + 6 * math.sqrt(down) + 2 * math.sqrt(nodes) + 2
+    width = values["domain_nodes"]
+    if width > 1:  # a domain's nodes beyond its last block cannot work, and each broken node may idle a block
+        block = min(values["node_multiple"], width)
+        out = nodes / width * values["domain_failure_rate"] / 1000 * values["domain_repair_time"] / DAY
+        extra = extra * block + nodes * (width % block) / (width - width % block)
+        extra += width * math.ceil(1 + out + 6 * math.sqrt(out))
     return int(nodes + (values["spares"] or 0) + math.ceil(min(extra, MOST_NODES)))
 
 
 def _check(inputs: Inputs, trace: FaultTrace | None) -> None:
     if inputs.min_nodes > inputs.nodes:
         raise UsageError(f"--min-nodes is {inputs.min_nodes}, which is more than the job's {inputs.nodes} nodes")
+    if inputs.nodes % inputs.node_multiple:
+        raise UsageError(f"--nodes {inputs.nodes} is no multiple of --node-multiple {inputs.node_multiple}")
+    if 1 < inputs.domain_nodes < inputs.node_multiple:
+        raise UsageError(f"a block of --node-multiple {inputs.node_multiple} does not fit in --domain-nodes")
+    if inputs.domain_failure_rate and inputs.domain_nodes == 1:
+        raise UsageError("--domain-failure-rate needs the size of a domain, as in --domain-nodes 18")
+    domains, rest = divmod(inputs.cluster_nodes, inputs.domain_nodes)
+    blocks = domains * (inputs.domain_nodes // inputs.node_multiple) + rest // inputs.node_multiple
+    if inputs.domain_nodes > 1 and blocks * inputs.node_multiple < inputs.nodes <= inputs.cluster_nodes:
+        raise UsageError(f"the cluster's domains hold only {plural(blocks, 'block')} of {inputs.node_multiple} nodes")
     if (held := inputs.nodes + (inputs.spares or 0)) > inputs.cluster_nodes:
         hint = "; a trace names only the nodes that failed, so give --cluster-nodes" if trace else ""
         raise UsageError(f"the job would hold {held:,} nodes, and the cluster has {inputs.cluster_nodes:,}{hint}")
@@ -188,10 +209,15 @@ def measure(records: Sequence[RunRecord]) -> dict[str, Input]:
 
     if sizes := [record.size for record in records if record.size]:
         found["nodes"] = Input(statistics.median_high(sizes), SPECS["nodes"].unit, "measured", len(sizes))
+    domains = scorecard.domain_scores(records)
+    if domains and (width := max(each.nodes for each in domains)) > 1:  # a job may have only a part of the others
+        found["domain_nodes"] = Input(width, SPECS["domain_nodes"].unit, "measured", len(domains))
     interruptions = [each for record in records for each in record.interruptions]
     if (worked := node_days(records)) >= LEAST_NODE_DAYS:
         failures = [each for each in interruptions if not each.event.planned and each.event.kind != "preemption"]
-        taken_out = sum(max(len(each.was_active), 1) for each in failures if each.needs_node)
+        taken_out = sum(max(len(each.was_active), 1) for each in failures if each.needs_node and not each.event.domains)
+        outages = sum(each.outages for each in domains)
+        note("domain_failure_rate", outages, sum(map(_domain_days, records)) / 1000, outages)
         crashes = sum(not each.needs_node for each in failures)
         stops = sum(each.event.kind == "preemption" and each.waited for each in interruptions)  # not a run's end
         note("failure_rate", taken_out, worked / 1000, taken_out)
@@ -217,6 +243,14 @@ def measure(records: Sequence[RunRecord]) -> dict[str, Input]:
         note("step_time", stepping, steps, steps)
     note("snapshot_stall", sum(record.stall_seconds for record in records), snapshots, snapshots)
     return found
+
+
+def _domain_days(record: RunRecord) -> float:
+    """A domain is at risk for as long as any of its nodes works."""
+    seconds: dict[str, float] = {}
+    for node, domain in record.domains.items():
+        seconds[domain] = max(record.exposure.get(node, 0.0), seconds.get(domain, 0.0))
+    return sum(seconds.values()) / DAY
 
 
 def node_days(records: Sequence[RunRecord]) -> float:

@@ -7,7 +7,7 @@ luck of the draw.
 """
 
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -16,10 +16,10 @@ from typing import Literal, NamedTuple
 from goodput import policy
 from goodput.analysis.fleet.record import DAY
 from goodput.analysis.planner.inputs import Inputs
+from goodput.analysis.planner.nodes import SimBlockPool, SimNodePool
 from goodput.analysis.planner.trace import FaultTrace, Outage
 from goodput.errors import UsageError
 from goodput.ledger.events import RestartHistory
-from goodput.policy import SpareCapacity
 from goodput.scheduler.pool import NodeRange
 
 # Of Llama 3's 356 failures of hardware, 268 were of a GPU. The others are taken to silence the whole node.
@@ -54,6 +54,7 @@ def histories(inputs: Inputs, trace: FaultTrace | None) -> Iterator[list[SimEven
     per_node = inputs.duration / DAY / 1000
     expected = len(trace.outages) if trace else inputs.cluster_nodes * inputs.failure_rate * per_node
     expected += inputs.nodes * inputs.crash_rate * per_node + inputs.planned_rate * inputs.duration / DAY
+    expected += inputs.cluster_nodes * inputs.domain_failure_rate * per_node  # an event for each node of the domain
     if expected > _MOST_FAULTS:
         raise UsageError(
             f"that is about {expected:,.0f} interruptions, and at most {_MOST_FAULTS:,} are simulated; "
@@ -67,7 +68,8 @@ def histories(inputs: Inputs, trace: FaultTrace | None) -> Iterator[list[SimEven
 def _history(inputs: Inputs, trace: FaultTrace | None, random: Random) -> list[SimEvent]:
     history = [SimEvent(time, "crash") for time in _arrivals(inputs.nodes * inputs.crash_rate / 1000, inputs, random)]
     history += [SimEvent(time, "planned") for time in _arrivals(inputs.planned_rate, inputs, random)]
-    for outage in _placed(trace, inputs, random) if trace else _drawn(inputs, random):
+    outages = list(_placed(trace, inputs, random) if trace else _drawn(inputs, random))
+    for outage in _merged([*outages, *_of_domains(inputs, random)]) if inputs.domain_failure_rate else outages:
         history.append(SimEvent(outage.start, "gpu_fault" if outage.gpu else "node_lost", outage.node))
         history.append(SimEvent(outage.end, "repair", outage.node))
     # By time alone, so that a repair that takes no time still follows its fault.
@@ -89,61 +91,29 @@ def _drawn(inputs: Inputs, random: Random) -> Iterator[Outage]:
             yield Outage(time, back[node], node, random.random() < _GPU_SHARE)
 
 
+def _of_domains(inputs: Inputs, random: Random) -> Iterator[Outage]:
+    width = inputs.domain_nodes
+    domains = math.ceil(inputs.cluster_nodes / width)
+    for time in _arrivals(domains * inputs.domain_failure_rate / 1000, inputs, random):
+        first = width * random.randrange(domains)
+        end = time + inputs.domain_repair_time * random.expovariate(1)
+        yield from (Outage(time, end, node, False) for node in range(first, min(first + width, inputs.cluster_nodes)))
+
+
+def _merged(outages: Iterable[Outage]) -> list[Outage]:
+    """A node's outages that overlap become one."""
+    merged: list[Outage] = []
+    for outage in sorted(outages, key=lambda each: (each.node, each.start)):
+        if merged and merged[-1].node == outage.node and outage.start < merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, outage.end))
+        else:
+            merged.append(outage)
+    return merged
+
+
 def _placed(trace: FaultTrace, inputs: Inputs, random: Random) -> Iterator[Outage]:
     places = random.sample(range(inputs.cluster_nodes), trace.nodes)
     return (outage._replace(node=places[outage.node]) for outage in trace.outages)
-
-
-class SimNodePool:
-    """The working, spare and broken nodes of a simulated job."""
-
-    def __init__(self, cluster_nodes: int, size: NodeRange, spares: int, rejoin: bool) -> None:
-        self._size = size
-        self._wanted = size.max_nodes + spares
-        self._rejoin = rejoin
-        self.active: set[int] = set()
-        self._spares: OrderedDict[int, None] = OrderedDict()  # these two in the order in which they are called
-        self._free = OrderedDict.fromkeys(range(cluster_nodes))
-        self._away: set[int] = set()  # failed while the job held them
-
-    @property
-    def usable(self) -> int:
-        """How many nodes the next attempt would have; 0 if there are too few."""
-        return self._size.usable(self._held)
-
-    @property
-    def _held(self) -> int:
-        return len(self.active) + len(self._spares)
-
-    def options(self, nodes_before: int) -> SpareCapacity:
-        return SpareCapacity(can_replace=self.usable >= nodes_before, can_shrink=self.usable > 0, others_may_join=True)
-
-    def fail(self, node: int) -> bool:
-        """Returns whether the node was at work."""
-        was_active = node in self.active
-        if was_active or node in self._spares:
-            self._away.add(node)
-        self.active.discard(node)
-        self._spares.pop(node, None)
-        self._free.pop(node, None)
-        return was_active
-
-    def repair(self, node: int) -> None:
-        returns = self._rejoin and node in self._away and self._held < self._wanted
-        self._away.discard(node)
-        (self._spares if returns else self._free)[node] = None
-
-    def allocate(self) -> bool:
-        """Make up the job's nodes and spares from the cluster's sound ones. False if those are too few to run on."""
-        while self._free and self._held < self._wanted:
-            self._spares[self._free.popitem(last=False)[0]] = None
-        if self._held == self._wanted:
-            self._away.clear()
-        return self.usable > 0
-
-    def activate(self) -> None:
-        for _ in range(self.usable - len(self.active)):
-            self.active.add(self._spares.popitem(last=False)[0])
 
 
 class Strategy(NamedTuple):
@@ -184,13 +154,17 @@ class _Job:
         self._inputs = inputs
         self._strategy = strategy
         self._coming = deque(history)
-        size = NodeRange(inputs.min_nodes, inputs.nodes)
-        self._nodes = SimNodePool(inputs.cluster_nodes, size, strategy.spares, inputs.rejoin and strategy.in_memory)
+        size = NodeRange(inputs.min_nodes, inputs.nodes, inputs.node_multiple)
+        pool = inputs.cluster_nodes, size, strategy.spares, inputs.rejoin and strategy.in_memory
+        has_blocks = inputs.node_multiple > 1 and inputs.domain_nodes > 1
+        self._nodes = SimBlockPool(*pool, inputs.domain_nodes) if has_blocks else SimNodePool(*pool)
         self._outcome = SimOutcome()
         self._now = 0.0
         self._history = RestartHistory()
         self._at_risk = 0.0  # seconds of kept work that no checkpoint has
-        self._nodes_lost = 0  # nodes that took their memory with them, since the last attempt began to train
+        self._nodes_lost: list[
+            int
+        ] = []  # those that took their memory with them, since the last attempt began to train
 
     def run(self) -> SimOutcome:
         set_up = self._launch()
@@ -224,7 +198,7 @@ class _Job:
         outcome = self._outcome
         seconds = self._outcome.seconds
         began = self._now
-        self._nodes_lost = 0
+        self._nodes_lost = []
         cause = self._pass(math.inf, until=lambda each: self._ends_start(each) or self._nodes.usable > active)
         ran = self._now - began
         speed = active / inputs.nodes
@@ -258,8 +232,7 @@ class _Job:
         self._history = decision.history
         self._outcome.actions[decision.action] += 1
         self._outcome.shortages += not options.can_replace
-        # Each snapshot has one copy, on another node. Any two nodes are taken to have been such a pair.
-        reading = self._fall_back() if self._strategy.in_memory and self._nodes_lost >= min(2, active) else 0.0
+        reading = self._fall_back() if self._strategy.in_memory and self._has_lost_both_copies(active) else 0.0
 
         if decision.action == "restart":
             return (
@@ -273,6 +246,14 @@ class _Job:
             if self._nodes.usable:
                 return inputs.failover_time + reading
         return self._requeue(save=self._strategy.in_memory)  # a job that has stopped is submitted again at once
+
+    def _has_lost_both_copies(self, active: int) -> bool:
+        """A copy is in another domain if the job has one. Any two nodes that could be such a pair are taken to be."""
+        if len(self._nodes_lost) < min(2, active):
+            return False
+        width = self._inputs.domain_nodes
+        first, *others = {node - node % width for node in self._nodes_lost}
+        return width == 1 or bool(others) or not self._nodes.holds_outside(range(first, first + width))
 
     def _fall_back(self) -> float:
         """Lose what only the snapshots had. Returns the time that reading a checkpoint adds."""
@@ -293,7 +274,7 @@ class _Job:
             self._spend(math.inf, "waiting", until=lambda _: self._nodes.allocate())
         self._history = RestartHistory()
         self._at_risk = 0.0
-        self._nodes_lost = 0
+        self._nodes_lost = []
         return self._inputs.launch_time
 
     @staticmethod
@@ -315,7 +296,8 @@ class _Job:
                 self._nodes.repair(event.node)
             elif event.node >= 0 and not self._nodes.fail(event.node):
                 continue
-            self._nodes_lost += event.what == "node_lost"
+            if event.what == "node_lost":
+                self._nodes_lost.append(event.node)
             if until and until(event):
                 self._now = event.time
                 return event

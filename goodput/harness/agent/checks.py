@@ -2,11 +2,14 @@
 
 import asyncio
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
 from goodput.config.settings import Settings
+from goodput.harness.agent.link_prober import LinkProber
+from goodput.harness.control.network import Interface
 from goodput.harness.process.processes import run_child
 from goodput.monitors.checks.verdicts import CheckReport
 from goodput.store.location import Location
@@ -16,9 +19,17 @@ _TIMEOUT = 900.0  # each check bounds its own time, so this is a last resort
 
 
 class CheckRunner:
-    """Runs one check at a time."""
+    """Runs one check of the node at a time, and takes part in checks of the links."""
 
-    def __init__(self, settings: Settings, checkpoints: Location, snapshots: Path) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoints: Location,
+        snapshots: Path,
+        interface: Interface,
+        environment: Mapping[str, str],
+    ) -> None:
+        self.links = LinkProber(interface, environment)
         self._command = [sys.executable, "-m", "goodput", "check", "--format=json"]
         self._command += [f"--snapshot-dir={snapshots}"]
         self._command += [f"--checkpoint-dir={checkpoints}"] if isinstance(checkpoints, Path) else []
@@ -27,7 +38,8 @@ class CheckRunner:
 
     async def failures(self) -> list[str]:
         """Empty too if the check could not be run, or was cut short: that says nothing against the node."""
-        self.cancel()
+        if self._running:
+            self._running.cancel()
         self._running = running = asyncio.create_task(run_child(self._command, _TIMEOUT))
         await asyncio.wait([running])
         if not running.cancelled():
@@ -37,5 +49,6 @@ class CheckRunner:
 
     def cancel(self) -> None:
         """Workers need the GPUs."""
+        self.links.close()
         if self._running:
             self._running.cancel()

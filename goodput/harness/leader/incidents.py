@@ -16,6 +16,9 @@ from goodput.utils.console import say, show, warn
 from goodput.utils.log import logger
 from goodput.utils.values import format_duration
 
+SWAP = "straggler"
+SWAP_UNDONE = "swap_undone"
+"""The causes of the planned stops in which a straggler changes places with a spare, and changes back."""
 _REMEMBERED = 256
 
 
@@ -83,7 +86,7 @@ class IncidentReporter:
         nodes: Sequence[str] = (),
         ranks: Sequence[int] = (),
     ) -> None:
-        evidence = [message] if kind == "rollback" else []
+        evidence = [message] if kind == "rollback" or cause in (SWAP, SWAP_UNDONE) else []
         fault = Fault(kind, cause, message, ranks=list(ranks), nodes=list(nodes), step=step, evidence=evidence)
         self._record(fault, action, planned=True)
         say(message)
@@ -122,6 +125,7 @@ class IncidentReporter:
                 replica=self._replica,
                 ranks=fault.ranks,
                 nodes=fault.nodes,
+                domains=fault.domains,
                 evidence=fault.evidence,
             )
         )

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from goodput.harness.control.agents import AgentHandle, Replies
@@ -12,7 +12,14 @@ from goodput.harness.protocol.commands import DrainNode, GetPreloadPlan, Request
 from goodput.harness.protocol.reports import ErrorKind
 from goodput.ledger import events
 from goodput.policy import Fault, SpareCapacity
-from goodput.scheduler.pool import NodeRange, assign_group_ranks
+from goodput.scheduler.pool import (
+    NO_DOMAINS,
+    NodeRange,
+    assign_group_ranks,
+    failed_together,
+    has_whole_block,
+    split_blocks,
+)
 from goodput.store.status import ClusterStatus, NodeStatus
 from goodput.utils.aio import create_task, now
 from goodput.utils.console import plural, say
@@ -82,6 +89,8 @@ class NodePool:
         """Of the nodes that are FAULTY."""
         self.active = list(context.ledger.state.active_nodes)
         """The nodes of the newest attempt, by group rank. After a takeover, they come from the ledger."""
+        self.domains = dict(context.ledger.state.domains)
+        """Of the nodes whose domain is known, lost ones included."""
         self.role_only: frozenset[str] = frozenset()
         """The nodes that host only replicas of other roles."""
         remembered = context.ledger.state.remembered
@@ -92,11 +101,17 @@ class NodePool:
         self._last_call = job.option(5, "last_call_timeout")
         self._drained_instances: set[str] = set()
         self._to_replace = self.last_resort.intersection(self.active)
-        self._recorded: dict[str, tuple[events.NodeState, int]] = {}
+        self._swaps: dict[str, str] = {}
+        """Active nodes, and the spares that are to take their places at the next start."""
+        self._has_whole_block = has_whole_block(self.active, self.size.multiple, self.domains)
+        self._recorded: dict[str, tuple[events.NodeState, int, str | None]] = {}
 
     def joined(self, agent: AgentHandle) -> None:
         self.nodes.pop(agent.name, None)  # to the end of the queue
         self.nodes[agent.name] = NodeInfo(agent, agent.registration.gpus)
+        self.domains.pop(agent.name, None)
+        if agent.registration.domain:
+            self.domains[agent.name] = agent.registration.domain
         self._set_state(agent.name, NodeState.READY)
         if agent.registration.drained or agent.registration.instance in self._drained_instances:
             self.drain(agent.name)
@@ -135,6 +150,16 @@ class NodePool:
         self.last_resort.add(name)
         self._to_replace.add(name)
 
+    def swap(self, name: str, spare: str) -> None:
+        """Have this spare take this node's place at the next start, and make the node the last spare to be called."""
+        self.last_resort.add(name)
+        self.last_resort.discard(spare)
+        self._swaps[name] = spare
+
+    def reinstate(self, name: str) -> None:
+        """Call this node in its turn again."""
+        self.last_resort.discard(name)
+
     def set_gpus(self, name: str, count: int) -> None:
         self.nodes[name].gpus = count
 
@@ -154,9 +179,58 @@ class NodePool:
     def spares(self) -> list[str]:
         return self.available(without=self.active)
 
+    def spare_for(self, name: str) -> str | None:
+        """The spare that would take this active node's place, if one can without any other node moving."""
+        chosen = self._assign([name])
+        changes = {old: new for old, new in zip(self.active, chosen, strict=False) if old != new}
+        return changes[name] if changes.keys() == {name} and len(chosen) >= len(self.active) else None
+
     def capacity_without(self, names: Collection[str]) -> SpareCapacity:
         usable = self._usable(names)
-        return SpareCapacity(usable >= len(self.active), usable > 0, others_may_join=self._context.job.clustered)
+        return SpareCapacity(
+            can_replace=usable >= len(self.active),
+            can_shrink=usable > 0,
+            others_may_join=self._context.job.clustered,
+            would_split_block=usable < len(self.active) <= self._enough_for(names),
+        )
+
+    def with_its_domain(self, fault: Fault) -> Fault:
+        """The fault, with the nodes of its domain that have failed in the same way, and the name of that domain."""
+        struck = {self.domains[name] for name in fault.nodes if name in self.domains}
+        if fault.kind not in ("node_lost", "gpu_fault") or not struck:
+            return fault
+        neighbours = [name for name in self.nodes if self.domains.get(name) in struck and name not in fault.nodes]
+        if fault.kind == "node_lost":
+            since = (fault.began or now()) - self._context.job.heartbeat_timeout
+            lost = (self.nodes[name] for name in neighbours if self.nodes[name].state is NodeState.LOST)
+            others = [
+                Fault(fault.kind, fault.cause, "", nodes=[n.agent.name]) for n in lost if n.agent.heard_at > since
+            ]
+        else:
+            others = [each for name in neighbours if (each := self.faults.get(name)) and each.kind == fault.kind]
+        nodes = sorted({*fault.nodes, *(name for each in others for name in each.nodes)})
+        if not (domains := failed_together(nodes, self.domains)):
+            return fault
+        headline = f"{len(nodes)} nodes of domain {', '.join(domains)} have failed together: {fault.headline}"
+        return replace(
+            fault,
+            headline=headline,
+            nodes=nodes,
+            ranks=sorted({*fault.ranks, *(rank for each in others for rank in each.ranks)}),
+            domains=domains,
+            evidence=[headline, *fault.evidence[1:], *(line for each in others for line in each.evidence)],
+        )
+
+    async def wait_for_silent_neighbours(self) -> None:
+        """A domain's nodes are missed one by one. Those that have fallen silent must first answer, or be lost too."""
+
+        def is_settled() -> bool:
+            struck = {self.domains.get(name) for name, node in self.nodes.items() if node.state is NodeState.LOST}
+            silent = (agent.name for agent in self._agents.connected() if agent.missed > 1)
+            return not any(name in self.domains and self.domains[name] in struck for name in silent)
+
+        if self.domains:
+            await self._agents.changes.until(is_settled, 2 * self._context.job.heartbeat_timeout)
 
     def could_grow(self) -> bool:
         if (usable := self._usable()) <= len(self.active):
@@ -181,10 +255,23 @@ class NodePool:
                 await changes.until(lambda: self._usable() or stop.ends_job, max(timeout - _QUIET_WAIT, 0))
             if is_first and self._usable():
                 await changes.until(lambda: self._is_at_full_size() or stop.ends_job, self._last_call)
+        if is_first and self.domains and (ledger.state.saved_step or 0) > (ledger.state.lineage.checkpoint or 0):
+            # If a domain has lost power and is back, a spare outside it may be on its way with the only copies.
+            await changes.until(lambda: self._has_snapshots() or stop.ends_job, self._last_call)
         if stop.ends_job or not self._usable():
             return None
         replaced = self._to_replace if self.capacity_without(self._to_replace).can_replace else set()
-        self.active, self._to_replace = assign_group_ranks(self.active, self.available(replaced), self.size), set()
+        swaps = {old: new for old, new in self._swaps.items() if new in self.spares()}
+        chosen = self._assign(replaced)
+        self.active = [swaps[name] if name in swaps and swaps[name] not in chosen else name for name in chosen]
+        self._to_replace = set()
+        self._swaps = {}
+        self._has_whole_block = has_whole_block(self.active, self.size.multiple, self.domains)
+        if split := split_blocks(self.active, self.size.multiple, self.domains):
+            self._context.incidents.warn(
+                f"the block of {', '.join(split[0])} spans several domains, since the nodes of one do not come in "
+                f"multiples of --node-multiple {self.size.multiple}, or their ranks were given"
+            )
         return RankAssignment([self.nodes[name].agent for name in self.active])
 
     async def wait_for_return(self, expected: Collection[str]) -> None:
@@ -227,7 +314,7 @@ class NodePool:
             else:
                 states[name] = "lost" if node.state is NodeState.LOST else "active" if name in working else "spare"
         nodes = [
-            NodeStatus(name, state, list(ranks_of.get(name, ())) if state == "active" else [])
+            NodeStatus(name, state, list(ranks_of.get(name, ())) if state == "active" else [], self.domains.get(name))
             for name, state in sorted(states.items())
         ]
         warm = [node.name for node in nodes if node.state == "spare" and self.nodes[node.name].is_warm]
@@ -239,9 +326,13 @@ class NodePool:
         ledger = self._context.ledger
         for node in status.nodes:
             gpus = max(self.nodes[node.name].gpus - role_gpus.get(node.name, 0), 0) if node.name in self.nodes else 0
-            if self._recorded.get(node.name) != (node.state, gpus):
-                self._recorded[node.name] = node.state, gpus
-                ledger.record(events.NodeChanged(time=ledger.time(), node=node.name, state=node.state, gpus=gpus))
+            if self._recorded.get(node.name) != (node.state, gpus, node.domain):
+                self._recorded[node.name] = node.state, gpus, node.domain
+                ledger.record(
+                    events.NodeChanged(
+                        time=ledger.time(), node=node.name, state=node.state, gpus=gpus, domain=node.domain
+                    )
+                )
 
     def _set_state(self, name: str, state: NodeState) -> None:
         logger.debug("%s is %s", name, state.value)
@@ -250,17 +341,33 @@ class NodePool:
         (self.ready.add if state is NodeState.READY else self.ready.discard)(name)
         self._agents.changes.notify()
 
+    def _assign(self, without: Collection[str] = ()) -> list[str]:
+        available = self.available(without)
+        is_given = not self.active and any(self.nodes[name].agent.registration.has_given_rank for name in available)
+        domains = NO_DOMAINS if is_given else self.domains
+        return assign_group_ranks(self.active, available, self.size, domains, self.last_resort)
+
     def _usable(self, without: Collection[str] = ()) -> int:
+        """How many nodes the next attempt would have."""
+        most = self._enough_for(without)
+        return len(self._assign(without)) if most and self._has_whole_block else most
+
+    def _enough_for(self, without: Collection[str]) -> int:
         """It is asked again as each node arrives, so it must not go through them all."""
         return self.size.usable(len(self.ready) - len(self.ready.intersection(self.role_only.union(without))))
 
     def _is_at_full_size(self) -> bool:
-        """Without counting nodes that came as spares."""
+        """Without counting nodes that came as spares, or those of a split block, which one more might make whole."""
         full = self.size.usable(self.size.max_nodes)
         if len(self.nodes) < full:
             return False
         wanted = (agent.registration.preferred_group_rank for agent in self._agents.connected())
-        return sum(group_rank is None or group_rank < self.size.max_nodes for group_rank in wanted) >= full
+        if sum(group_rank is None or group_rank < self.size.max_nodes for group_rank in wanted) < full:
+            return False
+        return self.size.multiple == 1 or not split_blocks(self._assign(), self.size.multiple, self.domains)
+
+    def _has_snapshots(self) -> bool:
+        return any(agent.registration.snapshots for agent in self._agents.connected())
 
     async def _another_joins(self) -> bool:
         known = len(self.nodes)

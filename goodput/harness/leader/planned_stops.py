@@ -56,6 +56,11 @@ class PlannedStops:
             else:
                 self._move_off(node, attempt)
 
+    def swap(self, node: str, spare: str, cause: str, message: str) -> None:
+        """Have the two change places. The node stays in the pool."""
+        self._pool.swap(node, spare)
+        self._ask(StopRequest(StopReason.REASSIGN, cause), "drain", "replace_node", message, node)
+
     def signalled(self, node: str, number: int) -> None:
         is_own = node == self._context.agents.own_name
         pool = self._pool

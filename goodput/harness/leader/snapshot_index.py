@@ -56,6 +56,11 @@ class SnapshotIndex:
         """Whether it would survive the loss of any one node."""
         return self.is_complete(snapshot) and all(len(nodes) > 1 for nodes in self.copies(snapshot).values())
 
+    def needs_any_of(self, nodes: Collection[str]) -> bool:
+        """Whether some shard of the newest snapshot is only on these nodes."""
+        copies = self.copies(newest) if (newest := self.newest()) else {}
+        return any(all(node in nodes for node in holders) for holders in copies.values())
+
     def snapshots(self) -> list[SnapshotId]:
         return list(self._entries)
 

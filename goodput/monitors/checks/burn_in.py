@@ -31,7 +31,7 @@ _ROUNDS = 5
 def probe_gpus(known_to_nvml: int) -> list[Check]:
     if not torch.backends.cuda.is_built():
         return [Check("probes", "skipped", "this torch is built without CUDA")]
-    if not (count := _count_gpus()):
+    if not (count := count_gpus()):
         return [Check("probes", "fail", f"NVML has {plural(known_to_nvml, 'GPU')}, and torch finds none")]
     results = _in_forks(_probe, count)
     probed = [result for result in results.values() if isinstance(result, ProbeResults)]
@@ -46,7 +46,7 @@ def probe_gpus(known_to_nvml: int) -> list[Check]:
     return checks
 
 
-def _count_gpus() -> int:
+def count_gpus() -> int:
     """In a fork, since under MIG counting starts CUDA, which later forks could then not use."""
     count = _in_forks(lambda _: torch.cuda.device_count(), 1)[0]
     return count if isinstance(count, int) else 0
@@ -89,7 +89,7 @@ def _probe(index: int) -> ProbeResults | None:
 def all_reduce(known_to_nvml: int) -> list[Check]:
     """Over NCCL between this node's GPUs, or else over gloo between two processes. Sockets stay on loopback."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
-    gpus = _count_gpus() if known_to_nvml > 1 and dist.is_nccl_available() else 0
+    gpus = count_gpus() if known_to_nvml > 1 and dist.is_nccl_available() else 0
     backend, ranks, size = ("nccl", gpus, 256 << 20) if gpus > 1 else ("gloo", 2, 1 << 20)
     with tempfile.TemporaryDirectory(prefix="goodput-check-") as folder:
         work = functools.partial(_reduce, backend=backend, ranks=ranks, size=size, store=f"file://{folder}/store")

@@ -1,5 +1,7 @@
 """What a process learns from the variables that Slurm and the batch script set."""
 
+import itertools
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -55,3 +57,32 @@ def requeues(environ: Mapping[str, str]) -> int:
 
 def node_name(environ: Mapping[str, str]) -> str | None:
     return environ.get("SLURMD_NODENAME")
+
+
+def domain(environ: Mapping[str, str]) -> str | None:
+    """The node's block under `topology/block`, and its leaf switch under `topology/tree`.
+
+    The address goes from the top down, as in `core.leaf3.n17`, with the pattern `switch.switch.node`.
+    """
+    levels = environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "").split(".")
+    address = environ.get("SLURM_TOPOLOGY_ADDR", "")
+    if len(levels) < 2 or levels[-1] != "node":
+        return None
+    node = node_name(environ)  # which may have dots of its own
+    above = address.removesuffix(f".{node}") if address.endswith(f".{node}") else address.rpartition(".")[0]
+    return next(filter(None, reversed(above.split(".", len(levels) - 2))), None)
+
+
+def step_hosts(environ: Mapping[str, str]) -> list[str]:
+    """The nodes of the `srun`, in the order of their numbers, from a list such as `gpu[01-04,07],big`."""
+    hosts = []
+    for word in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", environ.get("SLURM_STEP_NODELIST", "")):
+        parts = re.split(r"\[([\d,-]+)\]", word)
+        choices = [_numbers(part) if place % 2 else [part] for place, part in enumerate(parts)]
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    bounds = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return [str(number).zfill(len(low)) for low, high in bounds for number in range(int(low), int(high or low) + 1)]

@@ -42,6 +42,7 @@ class HangMonitor:
         self._started = self._stepped_at = self._moved_at = self._awake_at = self._resumed_at = now()
         self._detector: HangDetector | None = None
         self._last_progress: object = None
+        self._backends: set[str] = set()
         self._stepped = False
         self._expects_steps = timeouts.has_seen_steps
         self._paused = 0.0  # how long the job, and we with it, has been suspended since its last step
@@ -134,6 +135,7 @@ class HangMonitor:
         )
         if dumped is None:
             return None
+        self._backends.update(entry.backend for s in dumped.statuses if s.dump for entry in s.dump.entries)
         moved = [s.moved_at for s in dumped.statuses] != [s.moved_at for s in seen.statuses]
         at = now() - self._moved_at
         verdict = await to_daemon_thread(
@@ -173,4 +175,5 @@ class HangMonitor:
             signature=f"{hang.cause} in {hang.place}",
             began=self._moved_at,
             evidence=[headline, *hang.evidence],
+            backend="gloo" if self._backends == {"gloo"} else None,
         )

@@ -1,8 +1,10 @@
 """Watch an attempt for a rank that makes the job slower."""
 
 import asyncio
+import statistics
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 from goodput.harness.leader.monitors.hangs import Collect
 from goodput.harness.protocol.commands import CollectDiagnostics
@@ -13,8 +15,18 @@ from goodput.monitors.step_times import StepTimes
 from goodput.monitors.stragglers import WINDOW, Straggler, StragglerDetector
 from goodput.utils.aio import now, to_daemon_thread
 
+_WARM_UP = 4  # steps
+_CONFIRM_AFTER = 20.0
 _RECHECK = 60.0  # for as long as a straggler is named
 _RECHECK_WHILE_SLOW = 600.0  # a straggler may have begun during a slowdown that had another cause
+
+
+class Persisting(NamedTuple):
+    """A straggler that has been found again, in steps after those in which it was named."""
+
+    straggler: Straggler
+    seconds_lost: float
+    """Since it was named."""
 
 
 class StragglerMonitor:
@@ -44,15 +56,32 @@ class StragglerMonitor:
         self._knows_arrivals = False
         """Whether the recorders show when the ranks really reach a collective."""
         self._current: Straggler | None = None
+        self._named_at: tuple[int, float] | None = None
+        """The count of steps, and the time."""
+        self._work_seconds: deque[float] = deque(maxlen=WINDOW)
         self._ready = asyncio.Event()
         times.new_attempt()
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The median of the latest steps, without their stalls. None until enough have followed the warm-up."""
+        return statistics.median(self._work_seconds) if self._count > WINDOW + _WARM_UP else None
+
+    @property
+    def persisting(self) -> Persisting | None:
+        if not (self._current and self._named_at) or self._count_at_look < self._named_at[0] + WINDOW // 2:
+            return None
+        if self._times.is_faster:  # the next look will tell whether it is over
+            return None
+        return Persisting(self._current, self._current.share * (self._examined_until - self._named_at[1]))
 
     def observe(self, rows: Sequence[StepRecord]) -> None:
         for row in rows:
             if row.steps:
                 self._count += 1
                 self._steps.append((row.time - row.seconds, row.time))
-                self._times.add((row.seconds - row.stall) / row.steps)
+                self._work_seconds.append((row.seconds - row.stall) / row.steps)
+                self._times.add(self._work_seconds[-1])
         if self._count > WINDOW and self._should_check():
             self._ready.set()
 
@@ -67,7 +96,9 @@ class StragglerMonitor:
         if not self._count_at_look:
             return True
         if self._current:
-            return fresh >= WINDOW // 2 and (self._times.is_faster or now() - self._examined_until > _RECHECK)
+            is_unconfirmed = self._named_at is not None and self._named_at[0] == self._count_at_look
+            wait = _CONFIRM_AFTER if is_unconfirmed else _RECHECK
+            return fresh >= WINDOW // 2 and (self._times.is_faster or now() - self._examined_until > wait)
         if self._detector.has_suspect and self._may_be_slowed(stragglers.LEAST_SHARE):
             return fresh >= WINDOW // 6
         is_overdue = self._steps[-1][1] - self._examined_until > _RECHECK_WHILE_SLOW
@@ -113,8 +144,10 @@ class StragglerMonitor:
                 "step; its node runs more than it has cores for"
             )
         self._current = found
+        if is_new := found is not None and (before is None or before.rank != found.rank):
+            self._named_at = self._count_at_look, self._examined_until
         if found or before:
-            await self._on_change(found, found is not None and (before is None or before.rank != found.rank))
+            await self._on_change(found, is_new)
 
     async def _add_lateness(self, steps: list[tuple[float, float]], statuses: Sequence[RankStatus]) -> None:
         dumps = {s.rank: (s.dump, s.dump_clock + s.node_clock) for s in statuses if s.dump}
