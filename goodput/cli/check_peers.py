@@ -25,7 +25,7 @@ _FLAGS_OF_RUN = {
     "rdzv-backend": "static or c10d",
     "rdzv-endpoint": "HOST[:PORT] of the node that directs the check, and prints its report",
     "rdzv-id": "a name for this check",
-    "rdzv-conf": "last_call_timeout=SECONDS is the wait for a further node (default: 10, or as long as this one took to start)",
+    "rdzv-conf": "join_timeout=SECONDS is the wait for the other nodes (default: about 10 s after the last to come)",
     "node-rank": "this node's number",
     "master-addr": "the node of rank 0",
     "master-port": "a free port on it",

@@ -39,9 +39,9 @@ async def check_links(
         for pair in pairs:
             meeting = secrets.token_hex(8)
             for side, name in enumerate(pair):
-                probe = Probe(probers[pair[0]].store, meeting, side, chosen, lanes, survey.timeout(pair))
+                probe = Probe(probers[pair[0]].store, meeting, side, chosen, lanes, survey.timeout)
                 requests[name] = ProbeLink(probe)
-        replies = await request(requests, max(map(survey.timeout, pairs)) + _TIME_TO_ANSWER)
+        replies = await request(requests, survey.timeout + _TIME_TO_ANSWER)
         results = {name: _result_of(name, failure) for name, failure in replies.failures.items()} | replies.values
         for one, other in pairs:
             survey.record((one, other), join_sides(results[one], results[other]))

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from goodput.harness.control.link_rounds import check_links
 from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
@@ -16,6 +16,14 @@ from goodput.utils.aio import create_task
 from goodput.utils.console import plural, say
 
 _FINDINGS_SHOWN = 8
+
+
+def concerns(finding: Finding, active: Collection[str], domains: Mapping[str, str]) -> bool:
+    """Whether the job's own traffic crosses it, and not only that of the spares which took part."""
+    if finding.what != "domain":
+        return all(name in active for name in finding.nodes)
+    used = {domains.get(name) for name in active}
+    return len(used) > 1 and used.issuperset(finding.domains)
 
 
 def nodes_to_move(findings: Sequence[Finding], suspicion: Callable[[str], tuple[int, ...]]) -> list[str]:
@@ -49,7 +57,7 @@ class LinkChecker:
             if finding.what == "node" and finding.nodes[0] not in active:
                 self._pool.deprioritize(finding.nodes[0])
                 self._context.incidents.warn(f"{finding.describe()}; it is the last spare to be called")
-        findings = [each for each in report.findings if sum(n in active for n in each.nodes) > (each.what != "node")]
+        findings = [each for each in report.findings if concerns(each, active, self._pool.domains)]
         findings = [each for each in findings if each.defect != "slow"] or findings  # which hangs no job
         if not findings:
             summary = f"{report.passed} of {plural(report.pairs, 'pair')} of nodes passed the check of the links"

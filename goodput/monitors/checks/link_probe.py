@@ -4,7 +4,6 @@ This process imports torch once, and forks for each probe: a collective on a dea
 It takes a `Probe` on each line of its socket, and answers with a `ProbeResult`.
 """
 
-import contextlib
 import datetime
 import functools
 import multiprocessing
@@ -63,19 +62,28 @@ def _probe(probe: Probe, before_each: Callable[[], None]) -> ProbeResult:
         processes[-1].start()
         writer.close()
         results[reader] = ProbeResult()
+
+    def waited() -> float:
+        return _cpu_wait(os.getpid()) - own_wait + max(_cpu_wait(process.pid or 0) for process in processes)
+
     running = list(results)
+    heard_at = 0.0  # on a clock that stands still while the probe waits for a core
     while running and (ready := wait(running, max(deadline - time.monotonic(), 0))):
         for reader in [reader for reader in running if reader in ready]:
             try:
                 results[reader] = reader.recv()
+                heard_at = heard_at if results[reader].error else time.monotonic() - waited()
             except EOFError:
                 running.remove(reader)
-    waited = _cpu_wait(os.getpid()) - own_wait + max(_cpu_wait(process.pid or 0) for process in processes)
+    was_busy = waited() > probe.timeout / 2
+    idle = time.monotonic() - waited() - heard_at
     for process in processes:
         process.kill()
         process.join(10)
     result = _worst(list(results.values()))
-    if not result.is_finished and waited > probe.timeout / 2:
+    # Before the first message, a side may be idle only because the other is late.
+    has_stalled = result.timings and idle > probe.timeout / 3
+    if was_busy and not (result.is_finished or has_stalled):
         return replace(result, excuse=result.excuse or "a node was too busy to finish the probe")
     return result
 
@@ -183,7 +191,7 @@ def _resent() -> float:
     """The largest share of its segments that any of this process's TCP connections has lost."""
     shares = [0.0]
     for entry in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError, struct.error):  # most are no TCP sockets
+        with ignoring(OSError, struct.error):  # such as a Unix socket, or an older kernel
             if str(entry.readlink()).startswith("socket:"):
                 with socket.fromfd(int(entry.name), socket.AF_INET, socket.SOCK_STREAM) as connection:
                     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)

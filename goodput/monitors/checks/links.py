@@ -170,6 +170,7 @@ class LinkSurvey:
         self._domains = domains
         self._results: dict[Pair, list[ProbeResult]] = {}
         self._rounds = 0
+        self._has_been_busy = False
         self._passed: set[Pair] = set()
         self._failed: dict[Pair, list[_Failure]] = {}
         """The pairs that have never passed."""
@@ -183,12 +184,14 @@ class LinkSurvey:
                 yield pairs
                 self._judge()
 
-    def timeout(self, pair: Pair) -> float:
-        was_busy = any(result.excuse for result in self._results.get(pair, ()))
-        return self._profile.timeout * (_PATIENCE_WHEN_BUSY if was_busy else 1)
+    @property
+    def timeout(self) -> float:
+        """For the next round. Where one node has been too busy, others may be."""
+        return self._profile.timeout * (_PATIENCE_WHEN_BUSY if self._has_been_busy else 1)
 
     def record(self, pair: Pair, result: ProbeResult) -> None:
         self._results.setdefault(pair, []).append(result)
+        self._has_been_busy |= bool(result.excuse)
 
     def report(self, doubts: Sequence[str] = ()) -> LinkReport:
         findings, open_pairs = self._findings()
@@ -312,12 +315,13 @@ class LinkSurvey:
 
     def _bad_nodes(self, pairs: Iterable[Pair]) -> Iterator[Finding]:
         """Those that fail with several partners, each of which does better than they do."""
-        partners: dict[str, dict[str, _Failure]] = defaultdict(dict)
+        partners: dict[str, list[str]] = defaultdict(list)
         for one, other in pairs:
-            for failure in self._failed[one, other]:
-                partners[one][other] = partners[other][one] = failure
+            if self._failed[one, other]:
+                partners[one].append(other)
+                partners[other].append(one)
         for name in self._nodes:
-            own = partners.get(name, {})
+            own = partners.get(name, [])
             is_good = name in self._good
             witnesses = [n for n in own if n in self._good and (not is_good or len(partners[n]) < len(own))]
             failures = [each for other in witnesses for each in self._failed[self._pair(name, other)]]

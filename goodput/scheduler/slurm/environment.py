@@ -75,7 +75,7 @@ def domain(environ: Mapping[str, str]) -> str | None:
 
 def step_hosts(environ: Mapping[str, str]) -> list[str]:
     """The nodes of the `srun`, in the order of their numbers, from a list such as `gpu[01-04,07],big`."""
-    hosts = []
+    hosts: list[str] = []
     for word in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", environ.get("SLURM_STEP_NODELIST", "")):
         parts = re.split(r"\[([\d,-]+)\]", word)
         choices = [_numbers(part) if place % 2 else [part] for place, part in enumerate(parts)]

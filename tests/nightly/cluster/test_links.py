@@ -22,7 +22,7 @@ def network(tmp_path, require):
 def test_the_fault_is_named_and_nothing_else(network, case):
     links.CASES[case].inject(network)
     report, _ = links.check(network)
-    assert links.findings(report) == [links.CASES[case].finding]
+    assert links.findings(report) == [links.CASES[case].finding], report
     assert report["rounds"] <= MOST_ROUNDS
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goodput.harness.leader.link_check import nodes_to_move
+from goodput.harness.leader.link_check import concerns, nodes_to_move
 from goodput.ledger.events import RestartHistory
 from goodput.monitors.checks.links import (
     MOST_ROUNDS,
@@ -43,7 +43,8 @@ def survey(count, result_of, domains=None):
         assert len(set(itertools.chain(*pairs))) == 2 * len(pairs)
         for pair in pairs:
             checking.record(pair, result_of(set(pair)))
-    assert (report := checking.report()).rounds <= MOST_ROUNDS
+    report = checking.report()
+    assert report.rounds <= MOST_ROUNDS
     return report
 
 
@@ -115,6 +116,13 @@ def test_a_mishap_that_does_not_repeat_blames_nobody():
 def test_one_end_of_each_link_moves_and_an_end_that_two_share_is_enough():
     links = [Finding("link", "dead", list(ends), "") for ends in ("ab", "bc", "de")]
     assert nodes_to_move(links, lambda name: (name == "d",)) == ["b", "d"]
+
+
+def test_a_fault_between_the_job_and_its_spares_does_not_explain_a_hang():
+    domains = {"a1": "a", "a2": "a", "b1": "b"}
+    for finding in (Finding("domain", "dead", ["a1", "a2"], "", ["a"]), Finding("link", "dead", ["a1", "b1"], "")):
+        assert not concerns(finding, ["a1", "a2"], domains)
+        assert concerns(finding, ["a1", "b1"], domains)
 
 
 @pytest.mark.parametrize(
