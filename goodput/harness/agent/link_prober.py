@@ -68,7 +68,7 @@ class LinkProber:
         with theirs:
             self._child = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", __name__),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=asyncio.subprocess.DEVNULL,
                 env=self._environment,
