@@ -51,7 +51,7 @@ bench: .venv/.stacks
 	$(BIN)/python -m benchmarks
 
 soak: $(INSTALLED)
-	SEEDS=10000 $(BIN)/pytest -n auto --dist worksteal tests/simulator/test_seeds.py
+	SEEDS=10000 $(BIN)/pytest -n auto --dist worksteal tests/simulator/test_seeds.py tests/simulator/test_topology.py
 	MINUTES=60 $(BIN)/pytest -s tests/nightly/hangs/test_healthy_soak.py
 	FAULTS_IN_PLACE=200 $(BIN)/pytest -s tests/nightly/in_place -k many_mixed
 	FAULTS=500 KILLS=200 $(BIN)/pytest -s tests/nightly/drill/test_soak.py tests/nightly/checkpoint/test_kills_in_saves.py

@@ -19,6 +19,7 @@ nav:
       - Resume, or start again: relaunching.md
       - Restart in place: in-place.md
       - Run on many nodes: failures.md
+      - Racks and links: topology.md
       - Run on Slurm: slurm.md
       - Run on Kubernetes: kubernetes.md
       - Keep a run in a bucket: object-storage.md

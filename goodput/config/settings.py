@@ -147,6 +147,12 @@ class Settings:
         "this node's name; agents with different names are different nodes "
         "(default: Slurm's name, POD@NODE in Kubernetes, else the host's)",
     )
+    domain: str | None = _setting(
+        _name,
+        "NAME|none",
+        "this node's rack or NVLink domain: the nodes that can fail together, or share a fast link "
+        "(default: from Slurm's topology, the node's labels in Kubernetes, or NVML)",
+    )
     metrics_port: int | None = _setting(
         int_in_range(0, 65535), "PORT", "port of the Prometheus endpoint /metrics (default: a free one)"
     )
@@ -167,7 +173,9 @@ class Settings:
     profile: str = _choice(
         "auto|always|never", "profile a few steps when the job has become slower; auto leaves out jobs on GPUs"
     )
-    stragglers: str = _choice("auto|never", "look for a slow rank that holds the job back")
+    stragglers: str = _choice(
+        "auto|warn|never", "look for a slow rank that holds the job back; auto also tries a spare in its node's place"
+    )
     compare_replicas: str = _choice(
         "auto|always|never",
         "compare the ranks' copies of the state, to find corruption; auto samples CPU state over 64 MiB",

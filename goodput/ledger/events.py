@@ -74,6 +74,7 @@ class NodeChanged(_Event, tag="node_changed", frozen=True, kw_only=True):
     node: str
     state: NodeState
     gpus: int = 0
+    domain: str | None = None
 
 
 class Waiting(_Event, tag="waiting", frozen=True, kw_only=True):
@@ -275,6 +276,8 @@ class Incident(_Event, tag="incident", frozen=True, kw_only=True):
     replica: int | None = None
     ranks: list[int] = []
     nodes: list[str] = []
+    domains: list[str] = []
+    """Those whose nodes failed together."""
     evidence: list[str] = []
 
     @property

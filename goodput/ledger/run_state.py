@@ -146,6 +146,8 @@ class RunState(msgspec.Struct):
     active_nodes: list[str] = []
     workers_per_node: list[int] = []
     """In the order of `active_nodes`."""
+    domains: dict[str, str] = {}
+    """By node."""
     lost_nodes: set[str] = set()
     recently_lost: set[str] = set()
     """The nodes that were lost since the newest attempt began."""
@@ -181,6 +183,7 @@ class RunState(msgspec.Struct):
                     self.first_attempt = self.attempts
                     self.restarts = 0
                     self.remembered = None
+                    self.domains = {}
                     self.active_nodes, self.lost_nodes, self.recently_lost = [], set(), set()
                     if event.fresh and self.lineage.begins_anew:
                         self.unattached_steps = None
@@ -205,6 +208,8 @@ class RunState(msgspec.Struct):
                 if event.kind == "node_lost":
                     self.lost_nodes.update(event.nodes)
                     self.recently_lost.update(event.nodes)
+            case events.NodeChanged(domain=str(domain)):
+                self.domains[event.node] = domain
             case events.Remembered():
                 self.remembered = event
             case events.Ended():

@@ -51,6 +51,8 @@ def headline(incident: IncidentSummary) -> str:
         text = f"{incident.role} {incident.replica}: {text}"
     if blamed := _culprit(incident):
         text += f" {'of' if incident.ranks else 'on'} {blamed}"
+    if incident.domains:
+        text += f" (domain {', '.join(incident.domains)})"
     return text if incident.step is None else f"{text} at step {incident.step}"
 
 

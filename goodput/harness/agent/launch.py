@@ -21,6 +21,7 @@ from goodput.dashboards.prometheus import GpuCollector
 from goodput.dashboards.targets import Targets
 from goodput.errors import EXIT_FAILED, EXIT_STOPPED, GoodputError, NameTakenError
 from goodput.harness.agent.agent import OpenedRun, make_agent, open_run
+from goodput.harness.agent.domain import with_domain
 from goodput.harness.agent.node_service import Reporter
 from goodput.harness.agent.output import AgentLog
 from goodput.harness.agent.role_replicas import RoleReplicaManager
@@ -77,6 +78,7 @@ def launch(job: Job, began: float, guests: Guests | None = None) -> Outcome:
         log = stack.enter_context(contextlib.closing(AgentLog(LEVELS[job.settings.log_level])))
         try:
             raise_open_file_limit()
+            job = with_domain(job)
             interface = interface_for(job)
             name = _node_name(job)
             run_dir = locate_run(job, name, C10dTransport(interface))

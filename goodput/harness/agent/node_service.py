@@ -12,6 +12,7 @@ import msgspec
 
 from goodput.config.job import Job
 from goodput.errors import GoodputError
+from goodput.harness.agent.domain import has_given_rank
 from goodput.harness.agent.snapshots import SnapshotStore
 from goodput.harness.control.pulse import Pulse
 from goodput.harness.protocol import commands, reports, worker
@@ -148,6 +149,8 @@ class NodeService:
                 instance=self._instance,
                 workers=self._job.config.nproc_per_node,
                 preferred_group_rank=self._job.preferred_group_rank,
+                has_given_rank=has_given_rank(self._job),
+                domain=self._job.settings.domain,
                 address=self._snapshots.address,
                 snapshots=self._snapshots.shards,
                 attempts=self._attempts,

@@ -61,6 +61,10 @@ class SnapshotFiles:
             if is_unneeded(rank, slot):
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def has_room_for(self, slots: int) -> bool:
+        """Judged by the size of the slots that are there."""
+        return slots * self._budget.used() <= self._budget.limit * len(list(self._tier.slots()))
+
     def publish(self, snapshot: SnapshotId, places: dict[int, ShardLocation]) -> None:
         if self._server:
             self._server.directory.publish(snapshot, places)
@@ -197,6 +201,8 @@ class SnapshotStore:
                 raise CorruptCheckpointError(f"the shard of rank {shard.rank} is no longer there")
 
     async def _replicate(self, command: commands.ReplicateSnapshot) -> list[SnapshotShard]:
+        if command.slots_needed and not await to_daemon_thread(lambda: self._files.has_room_for(command.slots_needed)):
+            return []
         ranks = {shard.rank for shard in command.shards}
         copy_slots = range(self._own_slots, self._own_slots + COPY_SLOTS)
         self.release(lambda each: each.slot in copy_slots and each.rank in ranks and each.version not in command.keep)
@@ -210,7 +216,8 @@ class SnapshotStore:
             copies.append(
                 SnapshotShard(shard.version, shard.rank, usable[0], self._files.folder(shard.rank, usable[0]))
             )
-        await self._remove_empty(lambda rank, slot: slot in copy_slots and rank not in ranks)
+        held = ranks.union(command.other_ranks)
+        await self._remove_empty(lambda rank, slot: slot in copy_slots and rank not in held)
         await self._files.copy(command.address, command.shards, copies)
         for copy in copies:
             self.add(copy)

@@ -16,6 +16,7 @@ from goodput.harness.leader.checkpoint_manager import CheckpointManager
 from goodput.harness.leader.context import LeaderContext, StopReason, StopRequest
 from goodput.harness.leader.in_place import InPlaceRestarts
 from goodput.harness.leader.leftovers import wait_for_leftovers
+from goodput.harness.leader.link_check import LinkChecker
 from goodput.harness.leader.monitors.monitors import MonitorHistory
 from goodput.harness.leader.node_health import NodeHealthChecker
 from goodput.harness.leader.node_pool import NodePool
@@ -24,6 +25,7 @@ from goodput.harness.leader.ray import RayRestarts
 from goodput.harness.leader.role_scheduler import RoleScheduler
 from goodput.harness.leader.rollbacks import Rollbacks
 from goodput.harness.leader.slurm_allocation import SlurmAllocation
+from goodput.harness.leader.straggler_swaps import StragglerSwaps
 from goodput.harness.protocol import commands, reports, worker
 from goodput.ledger.events import Action, Ended, Remembered, RestartHistory, Saving, Status
 from goodput.policy import AttemptProgress, Fault
@@ -66,6 +68,8 @@ class Leader:
         self._roles = RoleScheduler(context, self._pool, lambda: self._attempt)
         self._allocation = SlurmAllocation(context, self._pool)
         self._health = NodeHealthChecker(context, self._pool, self._allocation)
+        self._links = LinkChecker(context, self._pool, self._checkpoints)
+        self._swaps = StragglerSwaps(context, self._pool, self.planned_stops)
         state = context.ledger.state
         remembered = state.remembered or Remembered(time=0.0, history=RestartHistory())
         self._monitor_history = MonitorHistory(context.job, remembered.outvoted)
@@ -124,6 +128,7 @@ class Leader:
                     self._in_place.rehearse_for(attempt, node)
                 if attempt.is_attached and self._pool.could_grow():
                     self.planned_stops.grow()
+                self._swaps.tick(attempt)
 
     async def profile(self, steps: int, ranks: list[int] | None) -> str:
         if self._attempt is None:
@@ -163,6 +168,7 @@ class Leader:
         meeting_point = self._in_place.meeting_point(assignment)
         opened = await self._pool.require({first: meeting_point}, self._in_place.time_to_open)
         opened.raise_errors()
+        await self._pool.wait_for_silent_neighbours()
         survivors = await self._in_place.find_survivors(assignment)
         rollbacks = self.rollbacks.count
         source = await self._checkpoints.choose_restore_source()
@@ -208,6 +214,9 @@ class Leader:
         await attempt.halt()
         await self._roles.attempt_ended(assignment.nodes)
         self._attempt = None
+        if isinstance(ending, Fault):
+            ending = await self._links.explain(ending, assignment)
+        await self._pool.wait_for_silent_neighbours()
         self._start_cold = ending is Ending.PRELOAD_STALE
         has_finished = ending is Ending.FINISHED or (isinstance(ending, Fault) and ending.cause == policy.EXIT_HANG)
         if has_finished and self.rollbacks.count != rollbacks:
@@ -251,6 +260,7 @@ class Leader:
         say(f"restarting{' warm, and not in place' * attempt.is_in_place}: {attempt.mixed_code}")
 
     def _recover(self, fault: Fault, progress: AttemptProgress, noticed: float) -> Status | None:
+        fault = self._pool.with_its_domain(fault)
         if self._stop.ends_job:
             self._incidents.report_failure(fault, "stop", "stopping with the newest snapshot", noticed)
             return "stopped"

@@ -10,6 +10,7 @@ from goodput.harness.protocol.imports import PreloadPlan
 from goodput.harness.protocol.status_page import Verdict
 from goodput.harness.protocol.worker import NotRecoverable, OwnCheckpoint, SetUp, Source
 from goodput.ledger.events import Status
+from goodput.monitors.checks.links import Probe, ProbeResult
 from goodput.monitors.fingerprints import Fingerprints
 from goodput.monitors.hangs.actors import ActorStatus
 from goodput.monitors.hangs.rank_status import RankStatus
@@ -291,6 +292,31 @@ class RunCheck(Request[list[str]], frozen=True):
     """Run `goodput check`, unless workers start first. The reply lists what failed."""
 
 
+class Prober(msgspec.Struct, frozen=True):
+    """A node that is ready to probe its links."""
+
+    store: Address
+    gpus: int
+    """That NCCL could use."""
+
+
+class OpenProber(Request[Prober | None], frozen=True):
+    """Get ready to probe links, until `CloseProber` or the next start of workers."""
+
+
+class ProbeLink(Request[ProbeResult], frozen=True):
+    """Exchange messages with another node."""
+
+    probe: Probe
+
+
+class CloseProber(_Message, frozen=True):
+    """The check of the links is over."""
+
+
+LinkCommand = OpenProber | ProbeLink | CloseProber
+
+
 class GetPreloadPlan(Request[PreloadPlan | None], frozen=True):
     """The reply is what this node's fork servers import."""
 
@@ -349,6 +375,10 @@ class ReplicateSnapshot(Request[list[SnapshotShard]], frozen=True):
     shards: list[SnapshotShard]
     keep: list[SnapshotId]
     """Other copies of those ranks' shards are released first, to make room."""
+    other_ranks: list[int] = []
+    """Those of other peers, whose copies this node keeps too."""
+    slots_needed: int = 0
+    """In all. Without room for so many, nothing is copied and the reply is empty."""
 
 
 class CancelReplication(_Message, frozen=True):
@@ -373,6 +403,7 @@ WorkerCommand = (
     | Profile
     | ExplainSlowness
     | RunCheck
+    | LinkCommand
     | GetPreloadPlan
     | WarmUp
 )

@@ -41,6 +41,9 @@ class Register(_Message, frozen=True):
     """Which replicas it hosts; see `AssignReplicas`."""
     fingerprints: list[Fingerprints] = []
     """The newest of its own ranks, and of an earlier leader's."""
+    has_given_rank: bool = False
+    """The user has chosen its preferred group rank, so the topology does not change it."""
+    domain: str | None = None
 
 
 class GpusDetected(_Message, frozen=True):

@@ -44,6 +44,7 @@ class IncidentCosts:
             replica=event.replica,
             ranks=event.ranks,
             nodes=event.nodes,
+            domains=event.domains,
             attempt=attempt,
             log=None if attempt is None else log_of(event, attempt),
             action=event.action,

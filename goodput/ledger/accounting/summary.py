@@ -23,6 +23,8 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     replica: int | None = None
     ranks: list[int] = []
     nodes: list[str] = []
+    domains: list[str] = []
+    """Those whose nodes failed together."""
     attempt: int | None = None
     """The one in which it happened. None before a launch's first."""
     log: str | None = None

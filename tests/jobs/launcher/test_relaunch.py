@@ -17,6 +17,7 @@ def test_a_run_of_format_1_reports_the_same_and_a_requeue_resumes_it(lab):
     since = ("attempt", "log", "restart", "start_seconds", "exact", "differs")
     added = [tuple(map(each.pop, since)) for each in report["incidents"]]
     assert added == [(0, "logs/attempt-0/rank-0.log", "warm", None, None, [])]
+    assert report["incidents"][0].pop("domains") == []
     assert report == json.loads((sample / "report.json").read_text())
 
     requeued = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}

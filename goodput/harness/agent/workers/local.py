@@ -125,7 +125,7 @@ class LocalWorkers:
         # A fault in any role's GPU is the node's, and so the job's own agent watches them all.
         watched = os.environ if job.replica is None else setup.environment
         self.gpus = NodeGpus(run.node, watched, setup.signatures, lambda: self._workers, reporter.send)
-        self._checks = CheckRunner(settings, run.checkpoints.path, setup.tier.path.parent)
+        self._checks = CheckRunner(settings, run.checkpoints.path, setup.tier.path.parent, interface, setup.environment)
         self._ticking = create_task(self._tick())
 
     @property
@@ -219,6 +219,8 @@ class LocalWorkers:
                 return self.gpus.throttling(rank)
             case commands.RunCheck():
                 return await self._checks.failures()
+            case commands.OpenProber() | commands.ProbeLink() | commands.CloseProber():
+                return await self._checks.links.handle(command)
             case commands.GetPreloadPlan() if self._fork_servers:
                 return self._fork_servers.plan
             case commands.WarmUp(plan) if self._fork_servers:

@@ -101,13 +101,17 @@ class Monitors:
         self._estimates: dict[int, worker.FlopsEstimate] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
+    @property
+    def stragglers(self) -> StragglerMonitor:
+        return self._stragglers
+
     def start(self) -> None:
         if self._context.job.has_guests:  # these monitors look into the workers' processes
             return
         work = [self._watch_for_hang]
         if not self._context.job.settings.ray:  # whose steps differ with their rollouts
             work.append(self.profiling.follow_regressions)
-        if self._assignment.world_size > 1 and self._context.job.settings.stragglers == "auto":
+        if self._assignment.world_size > 1 and self._context.job.settings.stragglers != "never":
             work.append(self._stragglers.run)
         self._tasks = [create_task(self._guard(each)) for each in work]
 
