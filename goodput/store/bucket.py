@@ -8,7 +8,6 @@ import contextlib
 import errno
 import itertools
 import os
-import re
 import threading
 import time
 import uuid
@@ -22,7 +21,10 @@ from obstore import exceptions
 from obstore.store import ObjectStore, from_url
 
 from goodput.errors import UsageError
-from goodput.utils.log import ignoring
+from goodput.store import bucket_access
+from goodput.store.bucket_errors import LoginError, describe
+from goodput.store.pacing import Pacer
+from goodput.utils.log import ignoring, logger
 
 if TYPE_CHECKING:
     from obstore import PutMode
@@ -32,21 +34,12 @@ T = TypeVar("T")
 # How long throttling and outages are retried within one call. Callers try again after that.
 METADATA_RETRY_TIMEOUT = 10.0
 TRANSFER_RETRY_TIMEOUT = 180.0
-_ERRNO: dict[type[Exception], int] = {
-    FileNotFoundError: errno.ENOENT,
-    exceptions.AlreadyExistsError: errno.EEXIST,
-    exceptions.PreconditionError: errno.ESTALE,
-    exceptions.PermissionDeniedError: errno.EACCES,
-    exceptions.UnauthenticatedError: errno.EACCES,
-    exceptions.NotSupportedError: errno.EOPNOTSUPP,
-    NotImplementedError: errno.EOPNOTSUPP,
-}
-_ERRNO_OF_STATUS = {"401": errno.EACCES, "403": errno.EACCES, "416": errno.ERANGE, "501": errno.EOPNOTSUPP}
-_TRANSIENT_CODES = ("ExpiredToken", "RequestTimeTooSkewed")
-_NETWORK_ERRORS = re.compile(r"connection refused|connection reset|timed out|dns error|certificate", re.IGNORECASE)
 
-_clients: dict[Hashable, object] = {}
-_making_client = threading.Lock()
+_clients: dict[tuple[str, Hashable], object] = {}
+_making_client = threading.RLock()
+_regions: dict[str, str] = {}
+"""Of the buckets that have turned out not to be where the settings say."""
+_pacer = Pacer()
 
 PAGE = 256 << 10
 PART = 16 << 20
@@ -60,43 +53,43 @@ def client(bucket: str, retry_for: float) -> ObjectStore:
     return _shared((bucket, retry_for), lambda: _new_client(bucket, retry_for))
 
 
-def _shared(key: Hashable, make: Callable[[], T]) -> T:
+def _shared(key: tuple[str, Hashable], make: Callable[[], T]) -> T:
     """Each client is made once: making a dozen of boto3's at a time delays the heartbeats by seconds."""
-    if key not in _clients:  # so that the users of other clients do not wait
+    if (found := _clients.get(key)) is None:  # so that the users of other clients do not wait
         with _making_client:
-            if key not in _clients:
-                _clients[key] = make()
-    return cast("T", _clients[key])
+            if (found := _clients.get(key)) is None:
+                found = _clients[key] = make()
+    return cast("T", found)
+
+
+def _options(bucket: str) -> dict[str, Any]:
+    return _shared((bucket, "options"), lambda: bucket_access.options(bucket, _regions.get(bucket)))
+
+
+def _renew(bucket: str, used: ObjectStore) -> None:
+    """Have the next request read the settings and the credentials again, unless another thread has seen to that."""
+    with _making_client:
+        if any(each is used for each in _clients.values()):
+            for key in [key for key in _clients if key[0] == bucket]:
+                del _clients[key]
 
 
 def _new_client(bucket: str, retry_for: float) -> ObjectStore:
     retries: Any = {
         "max_retries": 1000,
         "retry_timeout": timedelta(seconds=retry_for),
-        "backoff": {"max_backoff": timedelta(seconds=retry_for / 20)},
+        "backoff": {
+            "init_backoff": timedelta(seconds=min(retry_for / 100, 0.1)),
+            "max_backoff": timedelta(seconds=retry_for / 20),
+        },
     }
     # Plain HTTP is used only with an endpoint that the user has given as such.
     options: Any = {"allow_http": True, "timeout": timedelta(seconds=max(retry_for / 2, 30))}
     try:
-        return from_url(bucket, client_options=options, retry_config=retries, **_aws_profile(bucket))
+        return from_url(bucket, client_options=options, retry_config=retries, **_options(bucket))
     except (exceptions.BaseError, ValueError) as error:
         hint = "; does this machine have CA certificates?" if "builder error" in str(error) else ""
         raise UsageError(f"cannot use {bucket} ({str(error).splitlines()[0]}){hint}") from None
-
-
-def _aws_profile(bucket: str) -> dict[str, Any]:
-    """obstore knows the variables and the roles of pods and machines, but not the files that `aws configure` writes."""
-    file = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    has_profile = "AWS_PROFILE" in os.environ or Path(file).expanduser().is_file()
-    if not bucket.startswith("s3:") or "AWS_ACCESS_KEY_ID" in os.environ or not has_profile:
-        return {}
-    from botocore.exceptions import BotoCoreError
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    try:
-        return {"credential_provider": Boto3CredentialProvider()}
-    except (BotoCoreError, ValueError) as error:
-        raise UsageError(f"cannot use your AWS profile for {bucket} ({error})") from None
 
 
 def abort_s3_uploads(bucket: str, prefix: str) -> None:
@@ -104,38 +97,32 @@ def abort_s3_uploads(bucket: str, prefix: str) -> None:
     import boto3
     from botocore.exceptions import BotoCoreError, ClientError
 
+    def make() -> Any:
+        endpoint = bucket_access.endpoint_from_variables()
+        return boto3.Session().client("s3", _regions.get(bucket) or os.environ.get("AWS_REGION"), endpoint_url=endpoint)
+
     name = bucket.removeprefix("s3://")
     with ignoring(BotoCoreError, ClientError):
-        s3 = _shared(bucket, lambda: boto3.Session().client("s3", endpoint_url=os.environ.get("AWS_ENDPOINT")))
+        s3 = _shared((bucket, "boto3"), make)
         for page in s3.get_paginator("list_multipart_uploads").paginate(Bucket=name, Prefix=prefix):
             for upload in page.get("Uploads", []):
                 s3.abort_multipart_upload(Bucket=name, Key=upload["Key"], UploadId=upload["UploadId"])
 
 
-@contextlib.contextmanager
-def as_os_error(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (exceptions.BaseError, FileNotFoundError, NotImplementedError) as error:
-        raise OSError(*describe_error(error), url) from None
-
-
-def describe_error(error: Exception) -> tuple[int, str]:
-    """An errno and a few words. A server's own text can quote the request's credentials, so none of it is kept."""
-    text = str(error)
-    status = re.search(r"status code: (\d{3})", text)
-    code = re.search(r"<Code>(\w{1,60})</Code>", text)
-    number = _ERRNO.get(type(error)) or _ERRNO_OF_STATUS.get(status[1] if status else "", errno.EIO)
-    if code and code[1] in _TRANSIENT_CODES:
-        number = errno.EIO
-    elif code and code[1] in ("NoSuchBucket", "ContainerNotFound"):  # which does not say that a key is missing
-        number = errno.ENOTDIR
-    if status:
-        return number, f"HTTP {status[1]} {code[1] if code else ''}".strip()
-    if "169.254.169.254" in text or "metadata.google.internal" in text:
-        return errno.EIO, "no credentials were found"
-    trouble = _NETWORK_ERRORS.search(text)
-    return number, trouble[0].lower() if trouble else os.strerror(number)
+def _has_mended(bucket: str, used: ObjectStore, error: OSError) -> bool:
+    """Whether a request that failed with this client may succeed with a new one."""
+    is_vague = error.strerror == "HTTP 400"  # an answer to HEAD has no body, and so no code
+    if bucket.startswith("s3:") and (error.errno == errno.EREMOTE or is_vague):
+        config: dict[str, Any] = dict(getattr(used, "config", {}))
+        if (region := bucket_access.ask_region(bucket, config)) and region != config.get("region"):
+            logger.debug("%s is in %s", bucket, region)
+            _regions[bucket] = region
+        elif not is_vague:
+            return False
+    elif error.errno != errno.EKEYEXPIRED:  # after which another program may have put new keys in the profile
+        return False
+    _renew(bucket, used)
+    return True
 
 
 class Bucket:
@@ -169,13 +156,13 @@ class Bucket:
 
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         """Who may read a key is up to the bucket's own policy."""
-        with contextlib.suppress(FileExistsError):
-            self._put(key, data, "create")
-            return True
-        try:  # the client repeats a request whose answer was lost, and then finds what the first one wrote
+        with contextlib.suppress(FileNotFoundError):  # every node tries some keys, and a refused write counts too
             return self._get(key)[0] == data
-        except FileNotFoundError:
-            raise OSError(errno.EAGAIN, "another write of it is under way", self._url(key)) from None
+        try:
+            self._put_if(key, data, "create")
+        except FileExistsError:
+            return False
+        return True
 
     def write_at(self, key: str, offset: int, data: bytes, *, sync: bool) -> None:
         """Each write is conditional, so that one which had timed out cannot land later and undo those after it."""
@@ -191,16 +178,15 @@ class Bucket:
                 with contextlib.suppress(FileNotFoundError):
                     page, condition = self._get(name)
             page = page[:start].ljust(start, b"\0") + piece + page[start + len(piece) :]
-            self._last_written[key] = name, page, self._put(name, page, condition)
+            self._last_written[key] = name, page, self._put_if(name, page, condition)
             offset += len(piece)
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError), as_os_error(self._url(key)):
-            obstore.delete(client(self._bucket, METADATA_RETRY_TIMEOUT), self._name(key))
+        with contextlib.suppress(FileNotFoundError):
+            self._ask(key, lambda store: obstore.delete(store, self._name(key)))
 
     def list(self, folder: str) -> list[str]:
-        with as_os_error(self._url(folder)):
-            found = obstore.list_with_delimiter(client(self._bucket, METADATA_RETRY_TIMEOUT), self._name(folder))
+        found = self._ask(folder, lambda store: obstore.list_with_delimiter(store, self._name(folder)))
         paths = {*found["common_prefixes"], *(each["path"] for each in found["objects"])} - {self._name(folder)}
         return [name for path in paths if not (name := path.rpartition("/")[2]).startswith(".")]
 
@@ -210,29 +196,32 @@ class Bucket:
     def age(self, key: str) -> float:
         """Never less than the true age, which the store gives only in whole seconds."""
         now = time.time()
-        clock = str(PurePosixPath(key).with_name(".now"))
+        clock = str(PurePosixPath(key).with_name(f".now-{uuid.uuid4().hex}"))  # many nodes may ask at once
         with ignoring(PermissionError):  # whoever may only read the run has to trust their own clock
             self.write(clock, b"")
-            now = self._head(clock)["last_modified"].timestamp()
+            try:
+                now = self._head(clock)["last_modified"].timestamp()
+            finally:
+                self.delete(clock)
         return now - self._head(key)["last_modified"].timestamp() + _CLOCK_RESOLUTION
 
     def size(self, key: str) -> int:
         return self._head(key)["size"]
 
     def read_range(self, key: str, start: int, length: int) -> memoryview:
+        def get(store: ObjectStore) -> memoryview:
+            return memoryview(obstore.get_range(store, self._name(key), start=start, length=length))
+
         try:
-            with as_os_error(self._url(key)):
-                patient = client(self._bucket, TRANSFER_RETRY_TIMEOUT)
-                return memoryview(obstore.get_range(patient, self._name(key), start=start, length=length))
+            return self._ask(key, get, is_transfer=True)
         except OSError as error:
             if error.errno != errno.ERANGE:
                 raise
             return memoryview(b"")
 
     def upload(self, key: str, source: Path, on_bytes: Callable[[int], None]) -> None:
-        with source.open("rb", buffering=0) as file, as_os_error(self._url(key)):
+        with source.open("rb", buffering=0) as file, _pacer.turn(self._url(key)):
             size = os.fstat(file.fileno()).st_size
-            patient = client(self._bucket, TRANSFER_RETRY_TIMEOUT)
             part = max(PART, -(-size // _MOST_PARTS))
 
             def parts() -> Iterator[bytes]:
@@ -240,15 +229,18 @@ class Bucket:
                     yield (data := os.pread(file.fileno(), min(part, size - start), start))
                     on_bytes(len(data))
 
-            content = parts() if size > part else b"".join(parts())
-            obstore.put(patient, self._name(key), content, chunk_size=part, max_concurrency=PARTS_AT_ONCE)
+            def put(store: ObjectStore) -> None:
+                content = parts() if size > part else b"".join(parts())
+                obstore.put(store, self._name(key), content, chunk_size=part, max_concurrency=PARTS_AT_ONCE)
+
+            self._ask(key, put, is_transfer=True)
 
     def sync(self, folder: str) -> None:
         """Each write is durable by itself."""
 
     def keys(self, folder: str) -> Sequence[str]:
-        with as_os_error(self._url(folder)):
-            found = obstore.list(client(self._bucket, METADATA_RETRY_TIMEOUT), top := self._name(folder)).collect()
+        top = self._name(folder)
+        found = self._ask(folder, lambda store: obstore.list(store, top).collect())
         return [each["path"].removeprefix(top).lstrip("/") for each in found if each["path"] != top]
 
     def abort_uploads(self, folder: str) -> None:
@@ -258,13 +250,16 @@ class Bucket:
 
     def require_conditional_writes(self) -> None:
         """Some servers take the headers and ignore them, and every agent would then believe that it leads."""
-        key = f".trial-{uuid.uuid4().hex}"
+        keys = [
+            f".trial-{uuid.uuid4().hex}" for _ in range(3)
+        ]  # one for each case, since a key's writes are spaced out
         try:
-            first = self._put(key, b"1", "create")
-            self._put(key, b"2", first)
-            for outdated in ("create", first):
+            tags = [self._put_if(key, key.encode(), "create") for key in keys]
+            self._put_if(keys[0], b"", tags[0])
+            wrong: dict[str, PutMode] = {keys[1]: "create", keys[2]: tags[0]}
+            for key, condition in wrong.items():
                 try:
-                    self._put(key, b"3", outdated)
+                    self._put(key, b"", condition)
                 except OSError as error:
                     if error.errno not in (errno.EEXIST, errno.ESTALE):
                         raise
@@ -272,24 +267,55 @@ class Bucket:
                     raise OSError(errno.EOPNOTSUPP, "it ignores If-None-Match or If-Match, which goodput needs")
         finally:
             with ignoring(OSError):
-                self.delete(key)
+                for key in keys:
+                    self.delete(key)
 
     def _get(self, key: str) -> "tuple[bytes, PutMode]":
-        with as_os_error(self._url(key)):
-            found = obstore.get(client(self._bucket, METADATA_RETRY_TIMEOUT), self._name(key))
+        def get(store: ObjectStore) -> "tuple[bytes, PutMode]":
+            found = obstore.get(store, self._name(key))
             meta = found.meta
             return bytes(found.bytes()), _unchanged_since(meta)
 
+        return self._ask(key, get)
+
     def _put(self, key: str, data: bytes, mode: "PutMode") -> "PutMode":
-        with as_os_error(self._url(key)):
-            done = obstore.put(
-                client(self._bucket, METADATA_RETRY_TIMEOUT), self._name(key), data, mode=mode, use_multipart=False
+        with _pacer.turn(self._url(key)):
+            done = self._ask(
+                key, lambda store: obstore.put(store, self._name(key), data, mode=mode, use_multipart=False)
             )
         return _unchanged_since(done)
 
+    def _put_if(self, key: str, data: bytes, condition: "PutMode") -> "PutMode":
+        """The client repeats a request whose answer was lost, and is then refused for what the first one wrote."""
+        try:
+            return self._put(key, data, condition)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ESTALE):
+                raise
+            try:
+                there, unchanged = self._get(key)
+            except FileNotFoundError:
+                raise OSError(errno.EAGAIN, "another write of it is under way", self._url(key)) from None
+            if there != data:
+                raise
+            return unchanged
+
     def _head(self, key: str) -> "obstore.ObjectMeta":
-        with as_os_error(self._url(key)):
-            return obstore.head(client(self._bucket, METADATA_RETRY_TIMEOUT), self._name(key))
+        return self._ask(key, lambda store: obstore.head(store, self._name(key)))
+
+    def _ask(self, key: str, request: Callable[[ObjectStore], T], *, is_transfer: bool = False) -> T:
+        """Make a request about `key`, and once more if a new client may do better. Its errors become OSError."""
+        retry_for = TRANSFER_RETRY_TIMEOUT if is_transfer else METADATA_RETRY_TIMEOUT
+        is_repeated = False
+        while True:
+            store = None
+            try:
+                return request(store := client(self._bucket, retry_for))
+            except (exceptions.BaseError, FileNotFoundError, NotImplementedError, LoginError) as error:
+                failure = OSError(*describe(error), self._url(key))
+                if is_repeated or store is None or not _has_mended(self._bucket, store, failure):
+                    raise failure from None
+            is_repeated = True
 
     def _name(self, key: str) -> str:
         return f"{self._prefix}/{key}".strip("/")

@@ -18,6 +18,7 @@ from goodput.errors import UsageError
 from goodput.ledger.events import Status
 from goodput.ledger.log import ledger_epochs
 from goodput.store.job_identity import JobIdentity
+from goodput.store.location import write_interval
 from goodput.store.run_dir import RunDir
 from goodput.utils.log import ignoring
 
@@ -107,6 +108,10 @@ class Epochs:
                     self.require_no_live_run()
                 number += 1
         return epoch
+
+    def renewal_interval(self, wanted: float) -> float:
+        """The pause between two renewals, as near to `wanted` as the store and the readers allow."""
+        return min(max(wanted, write_interval(self._run_dir.path)), LONGEST_RENEWAL)
 
     def renew(self, epoch: Epoch) -> None:
         """Written in place and at one length, which needs no free space and suits clients that cache a file's size."""

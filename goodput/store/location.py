@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple
 
 from goodput.errors import UsageError
-from goodput.store import leader_disk
+from goodput.store import leader_disk, pacing
 from goodput.store.base import Store
 from goodput.store.filesystem import FileStore
 from goodput.utils.files import replacing
@@ -143,6 +143,15 @@ def locate(text: str) -> Location:
 
 def store_at(folder: Location) -> Store:
     return FileStore(folder) if isinstance(folder, Path) else folder.store.under(folder.key)
+
+
+def is_in_bucket(path: Location) -> bool:
+    return isinstance(path, RemotePath) and path.root.partition(":")[0] in BUCKET_SCHEMES
+
+
+def write_interval(path: Location) -> float:
+    """The least time between two writes of one key there. A write that comes sooner waits."""
+    return pacing.INTERVAL if is_in_bucket(path) else 0.0
 
 
 def absolute_location(text: str) -> Location:

@@ -13,6 +13,7 @@ from goodput.config.job import Job
 from goodput.errors import GoodputError, UsageError, is_transient
 from goodput.harness.control.context import RunContext, identity_of
 from goodput.harness.control.pulse import LONGEST_SILENCE
+from goodput.harness.control.retries import NobodyAnswersError
 from goodput.harness.control.transport import Announcement, Endpoint, Transport
 from goodput.harness.protocol.commands import Address
 from goodput.ledger.events import Status
@@ -38,7 +39,7 @@ class LeaseKeeper:
         """Set once a later epoch is known to exist."""
         self._epochs = epochs
         self._epoch = epoch
-        self._interval = min(interval, LONGEST_RENEWAL)
+        self._interval = epochs.renewal_interval(interval)
         self._state: LeaseState = "running"
         self._changes = Condition()
         self._renewing = create_task(self._renew())
@@ -126,6 +127,10 @@ class LeaderElection:
         self._transport = transport
         self._identity = identity_of(run.job, run.node)
         self._epochs = Epochs(run.run_dir)
+        self._lease_timeout = max(
+            run.job.heartbeat_timeout, run.job.max_missed_heartbeats * self._epochs.renewal_interval(run.job.beat)
+        )
+        """How long the lease of a leader that does not answer may be still. A bucket slows its renewals."""
         self._last_term = 0
         """The last epoch that this agent took part in."""
         self._earlier_launch: int | None = None
@@ -156,7 +161,7 @@ class LeaderElection:
         except TimeoutError:
             lease = self._seen.lease if self._seen and self._last_term else None
             host, port = (lease.host, lease.port) if lease else job.endpoint or ("?", 0)
-            raise GoodputError(
+            raise NobodyAnswersError(
                 f"no leader answered at {host}:{port} in {job.join_timeout:.0f} s{self._problem}"
             ) from None
         logger.debug("epoch %d is led by %s", term.epoch.number, term.epoch.lease.node)
@@ -171,7 +176,7 @@ class LeaderElection:
 
     def abstain(self) -> None:
         """Leave the next epoch to the others for a while."""
-        self._abstain_until = now() + self._job.heartbeat_timeout + 1
+        self._abstain_until = now() + self._lease_timeout + 1
 
     def leave_to_witnesses(self) -> None:
         """A spare cannot see whether the job still steps. The nodes that can will take over if it does not."""
@@ -277,7 +282,7 @@ class LeaderElection:
 
     async def _is_dead(self, epoch: Epoch, still_for: float) -> bool:
         unreachable = self._refused_by == epoch.number or self._is_silent(epoch)
-        if still_for > self._job.heartbeat_timeout + (0 if unreachable else _FIRST_CONNECT_TIMEOUT):
+        if still_for > self._lease_timeout + (0 if unreachable else _FIRST_CONNECT_TIMEOUT):
             return True
         # An agent that has just started need not wait for a launch that was killed on this machine.
         return not self._last_term and await to_daemon_thread(lambda: self._epochs.is_process_alive(epoch)) is False

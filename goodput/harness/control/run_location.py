@@ -11,6 +11,7 @@ A command that names none gets one of those of its Slurm job or its `--rdzv-id`.
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -23,11 +24,13 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from goodput.checkpoint.storage.resume import check_starting_point
 from goodput.config.job import Job
 from goodput.errors import GoodputError, NameTakenError, UsageError
 from goodput.harness.control.context import identity_of
 from goodput.harness.control.election import CONNECT_TIMEOUT, hosts_endpoint
 from goodput.harness.control.network import Interface
+from goodput.harness.control.retries import NobodyAnswersError, is_outage
 from goodput.harness.control.transport import Announcement, Transport
 from goodput.ledger.run_state import RunState
 from goodput.scheduler.slurm import environment as slurm_env
@@ -35,7 +38,7 @@ from goodput.store.disk_server import DiskServer, earlier_port
 from goodput.store.epochs import Epochs
 from goodput.store.job_identity import arguments_of, differences, timeless
 from goodput.store.leader_disk import Application, LeaderDisk, key_from_environment, own_ticket, use_ticket
-from goodput.store.location import locate
+from goodput.store.location import is_in_bucket, locate
 from goodput.store.run_dir import RunDir
 from goodput.utils.console import say, warn
 from goodput.utils.files import is_own
@@ -48,6 +51,7 @@ _INPUTS = "inputs.json"
 _SETTINGS_FILES = (".yaml", ".yml", ".json", ".toml", ".gin", ".cfg", ".conf", ".ini", ".env")
 _LARGEST_INPUT = 1 << 20
 _MOST_INPUTS = 256
+_OF_CREDENTIALS = (errno.ENOKEY, errno.EKEYEXPIRED)
 
 
 class _Earlier:
@@ -250,6 +254,31 @@ def locate_run(job: Job, node: str, transport: Transport) -> RunDir:
     if unnamed:
         return unnamed.choose()
     return RunDir((RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}").absolute())
+
+
+def create_run(job: Job, run_dir: RunDir) -> str:
+    """Check the starting point, make the run unless it exists, and return its id.
+
+    A node of a cluster waits for a bucket that is down, as it would for the other nodes: they may be training.
+    """
+    deadline = time.monotonic() + job.join_timeout
+    has_warned = False
+    while True:
+        try:
+            if not run_dir.is_on_leaders_disk:
+                check_starting_point(job.settings.resume_from or job.settings.init_from, run_dir)
+            return run_dir.create()
+        except GoodputError as error:
+            cause = error.__cause__
+            is_down = isinstance(cause, OSError) and is_outage(cause) and cause.errno not in _OF_CREDENTIALS
+            if not (is_down and job.clustered and is_in_bucket(run_dir.path)):
+                raise
+            if time.monotonic() > deadline:
+                raise NobodyAnswersError(f"{error}; waited for {job.join_timeout:.0f} s") from error
+            if not has_warned:
+                warn(f"{error}; trying again for up to {job.join_timeout:.0f} s")
+            has_warned = True
+        time.sleep(1.0)
 
 
 def run_to_join(job: Job, node: str, own: RunDir, announced: Announcement) -> RunDir | None:

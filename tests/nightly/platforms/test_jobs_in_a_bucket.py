@@ -1,7 +1,10 @@
 """Drains, outages, damage, roles and spares, for jobs whose run is in a real bucket."""
 
+import itertools
 import signal
 import sys
+import time
+from collections import defaultdict
 
 import pytest
 
@@ -9,6 +12,7 @@ from goodput.checkpoint.format.contents import verify_checkpoint
 from goodput.checkpoint.storage.directory import open_checkpoints
 from tests.jobs.roles import test_roles as roles
 from tests.platforms.stores.test_jobs_in_a_bucket import STEPS
+from tests.support.clouds import forward, stand_in
 from tests.support.jobs import SCRIPTS, TRAINER, free_port, wait_until
 from tests.support.machines import PATIENT, until_states, until_training
 
@@ -88,3 +92,39 @@ def test_a_spare_rehearses_from_a_record_in_the_bucket_and_joins_in_place(lab):
     lab.goodput("drain", lab.run_dir, "n1").wait()
     until_training(lab, 1)
     assert len({note["pid"] for note in lab.events("step", rank=0)}) == 1
+
+
+def test_a_job_through_a_crash_writes_no_key_twice_in_a_second(lab, s3, unbroken):
+    def respond(request):
+        arrived = time.monotonic()
+        answer = forward(request, s3)
+        if request.command == "PUT" and "partNumber" not in request.path:
+            written[request.path].append(arrived)
+        return answer
+
+    written = defaultdict(list)
+    flags = f"--nnodes 2 --master-port {free_port()} --rdzv-conf {PATIENT} --checkpoint-every 1s --keep 1"
+    script = f"--steps {STEPS} --step-seconds 0.2 --fault raise,rank=1,step=20,attempt=0"
+    with stand_in(respond) as url:
+        agents = []
+        for rank, name in enumerate("abc"):  # in turn: agents that race for a key all try it, though only one writes it
+            own = f"{flags} --node-rank {rank} --node-name {name}"
+            agents.append(lab.train(own, script, ranks=1, env={"AWS_ENDPOINT_URL": url}))
+            agents[0].until_said("run directory")
+        for agent in agents:
+            agent.wait()
+
+    assert lab.digests() == unbroken(STEPS)
+    gaps = {key: min(b - a for a, b in itertools.pairwise(times)) for key, times in written.items() if len(times) > 1}
+    assert {key: gap for key, gap in gaps.items() if gap < 1} == {}
+    assert {"000001", "epoch-000001.jsonl", "nodes.json"} <= {key.rpartition("/")[2] for key in gaps}
+
+
+def test_an_agent_that_starts_in_an_outage_waits_for_its_end(lab, s3):
+    s3.do("crash")
+    try:
+        job = lab.train(f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()}", "--steps 5", ranks=1)
+        job.until_said("trying again for up to 900 s")
+    finally:
+        s3.do("start")
+    assert "connection refused by 127.0.0.1" in job.wait()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from goodput.store import bucket
+from goodput.store import bucket, pacing
 from goodput.store.epochs import Epoch, Epochs, Lease
 from goodput.store.requests import Drain, send_request, take_requests
 from goodput.store.run_dir import RunDir
@@ -47,6 +47,7 @@ def test_of_racing_agents_one_takes_the_epoch_and_all_see_one_run(run):
 
 def test_a_ledger_grows_past_its_pages_and_a_repeated_write_changes_nothing(run, monkeypatch):
     monkeypatch.setattr(bucket, "PAGE", 100)
+    monkeypatch.setattr(pacing, "INTERVAL", 0.0)
     draw, whole = random.Random(0), b""
     for size in [100, *(draw.randint(1, 250) for _ in range(12))]:
         data = draw.randbytes(size)

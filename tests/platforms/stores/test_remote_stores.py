@@ -1,8 +1,7 @@
 """What only a bucket or a leader's disk can get wrong."""
 
-import http.server
+import contextlib
 import json
-import threading
 
 import boto3
 import pytest
@@ -12,46 +11,29 @@ from goodput.checkpoint.storage.directory import open_checkpoints
 from goodput.errors import UsageError, is_transient
 from goodput.harness.agent.output import prune_logs
 from goodput.ledger.log_names import ATTEMPTS_KEPT, attempt_logs
-from goodput.store import bucket
 from goodput.store.location import locate
 from goodput.store.outbox import Outbox, pull_code
 from goodput.store.rank_logs import logged_attempts, open_log
 from goodput.store.run_dir import RunDir
 from goodput.utils.threads import map_in_threads
 from goodput.utils.writer import rotated
+from tests.support.clouds import stand_in, without_cloud_settings
 
 KEY, SECRET = "AKIADUMMYKEY", "dummy-secret-value"
 
 
 @pytest.fixture
-def answering(monkeypatch):
+def answering(monkeypatch, tmp_path):
     """`answering(respond)` is a run on a stand-in for S3, which answers each request with a status and a body."""
 
     def serve(respond):
-        class Handler(http.server.BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                status, body = respond(self)
-                self.send_response(status)
-                for header in {"ETag": '"1"', "Content-Length": str(len(body))}.items():
-                    self.send_header(*header)
-                self.end_headers()
-                self.wfile.write(body.encode())
-
-            do_PUT = do_DELETE = do_POST = do_GET
-
-        servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", stack.enter_context(stand_in(respond)))
         return RunDir(locate("s3://stand-in/run"))
 
-    servers = []
-    for name, value in {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_REGION": "us-east-1"}.items():
-        monkeypatch.setenv(name, value)
-    yield serve
-    bucket._clients.clear()
-    for server in servers:
-        server.shutdown()
+    with contextlib.ExitStack() as stack, without_cloud_settings(monkeypatch, tmp_path):
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        yield serve
 
 
 def test_a_store_that_ignores_conditions_is_refused(answering):
