@@ -21,9 +21,20 @@ from goodput.scheduler.kubernetes import JobRequest, Manifest
 from goodput.scheduler.slurm import client as slurm
 from goodput.scheduler.slurm import environment as slurm_env
 from goodput.scheduler.slurm import exclude, sbatch
-from goodput.utils.values import RawValue, int_in_range, is_url, parse_size, positive_duration
+from goodput.utils.console import warn
+from goodput.utils.values import RawValue, int_in_range, is_url, parse_size, positive_duration, switch
 
-FLAGS = ("image", "namespace", "pod-template", "gpu-resource", "shm-size", "grace-period")
+FLAGS = (
+    "image",
+    "namespace",
+    "pod-template",
+    "gpu-resource",
+    "shm-size",
+    "grace-period",
+    "queue",
+    "job-label",
+    "domain-label",
+)
 """Those that sbatch does not have."""
 _SET_FOR_EACH_POD = {"local-addr", "master-addr", "master-port", "rdzv-backend", "rdzv-endpoint"}
 
@@ -44,12 +55,33 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--pod-template", metavar="FILE", type=path_argument, help="a Pod in YAML, with your volumes, secrets and so on"
     )
-    add("--gpus-per-node", metavar="N", type=argument_type(int_in_range(0)), help="GPUs, and so workers, in each pod")
+    add(
+        "--queue", metavar="NAME", type=argument_type(kubernetes.label_value), help="a LocalQueue of Kueue's to wait in"
+    )
+    add(
+        "--job-label",
+        metavar="KEY=VALUE",
+        type=argument_type(kubernetes.label),
+        action="append",
+        default=[],
+        help="a label for the Job itself; repeatable",
+    )
+    add(
+        "--domain-label",
+        metavar="KEY",
+        type=argument_type(kubernetes.label_key),
+        help="the label of a node that names its domain (default: a well-known one)",
+    )
+    add(
+        "--gpus-per-node",
+        metavar="N",
+        type=argument_type(int_in_range(0)),
+        help="GPUs, and so workers, in each pod (default: the pod template's)",
+    )
     add(
         "--gpu-resource",
         metavar="NAME",
-        default="nvidia.com/gpu",
-        help="the resource name of a GPU (default: nvidia.com/gpu)",
+        help="the resource name of a GPU (default: the pod template's, or nvidia.com/gpu)",
     )
     add(
         "--shm-size",
@@ -80,7 +112,9 @@ def submit(
             "a pod's files go with it; give a --run-dir in a bucket, or on a volume that your --pod-template mounts"
         )
     defaults = {"on-sigterm": "leave", "metrics-port": str(kubernetes.METRICS_PORT)}
-    defaults |= {"nproc-per-node": str(args.gpus_per_node)} if args.gpus_per_node else {}
+    template = _read_template(args.pod_template) if args.pod_template else {}
+    if workers := _default_workers(args, template, {**configured, **run}):
+        defaults["nproc-per-node"] = str(workers)
     defaults = {key: configured.get(key, value) for key, value in defaults.items()}
     flags = {key: run[key] for key in run.keys() & {"rdzv-conf"}} | {"nnodes": args.nnodes} | defaults | dict(run)
     request = JobRequest(
@@ -95,15 +129,31 @@ def submit(
         gpu_resource=args.gpu_resource,
         shm_size=args.shm_size,
         grace_period=args.grace_period,
+        labels=dict(args.job_label) | ({kubernetes.QUEUE_LABEL: args.queue} if args.queue else {}),
+        domain_label=args.domain_label,
     )
-    template = _read_template(args.pod_template) if args.pod_template else {}
     service = kubernetes.service(request)
     job = kubernetes.job(request, template)
     if args.dry_run:
         print(kubernetes.as_yaml(service, job), end="")
     else:
         kubernetes.submit(service, job)
-        print(f"Created the Job {request.name}; follow it with: goodput status {shlex.quote(run_dir)} --watch")
+        queue = job["metadata"]["labels"].get(kubernetes.QUEUE_LABEL)
+        where = f" in the queue {queue}" if queue else ""
+        print(f"Created the Job {request.name}{where}; follow it with: goodput status {shlex.quote(run_dir)} --watch")
+
+
+def _default_workers(args: argparse.Namespace, template: Manifest, given: Mapping[str, str | None]) -> int:
+    """One for each GPU of a pod. 0 if there is none, or if the number is not ours to choose."""
+    is_ray = "ray" in given and RawValue(given["ray"] or "yes", "--ray").parsed(switch)  # Ray hands out the GPUs
+    if is_ray or kubernetes.sets_variable(template, "PET_NPROC_PER_NODE"):
+        return 0
+    if args.gpus_per_node is not None:
+        return int(args.gpus_per_node)
+    gpus = kubernetes.gpus_in(template, args.gpu_resource)
+    if not gpus and "nproc-per-node" not in given and kubernetes.claims_devices(template):
+        warn("the pod template claims devices, and each pod gets 1 worker; if they are GPUs, add --nproc-per-node gpu")
+    return gpus
 
 
 def _read_template(path: Path) -> Manifest:

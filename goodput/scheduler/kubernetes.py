@@ -4,15 +4,17 @@ import copy
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
-from goodput.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USAGE, GoodputError, UsageError
+from goodput.errors import EXIT_FAILED, EXIT_USAGE, GoodputError, UsageError
 
 POD_VARIABLE = "POD_NAME"
 NODE_VARIABLE = "NODE_NAME"
+NAMESPACE_VARIABLE = "POD_NAMESPACE"
+LABEL_VARIABLE = "GOODPUT_DOMAIN_LABEL"
 
 Manifest = dict[str, Any]
 
@@ -20,8 +22,18 @@ CONTAINER = "goodput"
 METRICS_PORT = 9464
 _ENDPOINT_PORT = 29400
 _LONGEST_NAME = 52  # a pod's host name adds its index, and may have 63 characters
-_KILLED_PODS = 1000  # each kill counts against the Job, whatever its cause
-_POD_FIELDS = {POD_VARIABLE: "metadata.name", NODE_VARIABLE: "spec.nodeName", "POD_IP": "status.podIP"}
+_MOST_INDEXES = 100_000  # that Kubernetes allows with a limit for each
+_POD_FIELDS = {
+    POD_VARIABLE: "metadata.name",
+    NODE_VARIABLE: "spec.nodeName",
+    NAMESPACE_VARIABLE: "metadata.namespace",
+    "POD_IP": "status.podIP",
+}
+_KUEUE = "kueue.x-k8s.io/"
+QUEUE_LABEL = f"{_KUEUE}queue-name"
+_LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_DEFAULT_GPU = "nvidia.com/gpu"
+_GPU = re.compile(r"[\w.-]+/gpu(\.shared)?|nvidia\.com/mig-.+")
 
 _TIMEOUT = 120.0
 
@@ -51,9 +63,31 @@ class JobRequest:
     namespace: str | None = None
     image: str | None = None
     gpus: int | None = None
-    gpu_resource: str = "nvidia.com/gpu"
+    gpu_resource: str | None = None
     shm_size: int | None = None
     grace_period: float | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Of the Job itself."""
+    domain_label: str | None = None
+
+
+def label_key(text: str) -> str:
+    if not re.fullmatch(rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_LABEL_WORD}", text):
+        raise ValueError("expected the key of a label, such as example.com/rack")
+    return text
+
+
+def label_value(text: str) -> str:
+    if not re.fullmatch(_LABEL_WORD, text):
+        raise ValueError("expected up to 63 letters, digits, `-`, `_` and `.`, with a letter or a digit at each end")
+    return text
+
+
+def label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError("expected KEY=VALUE")
+    return label_key(key), value and label_value(value)
 
 
 def default_name(text: str) -> str:
@@ -72,26 +106,65 @@ def service(request: JobRequest) -> Manifest:
 
 
 def job(request: JobRequest, template: Manifest) -> Manifest:
+    """Before it replaces a pod, the Job controller waits 10 s, doubled for each earlier loss, up to ten minutes.
+
+    With `backoffLimitPerIndex` it counts the losses of each index alone, and gives an index that is used up the next
+    one at once. So there are far more indexes than pods, each is good for two, and the wait is never above 10 s.
+    No loss may be ignored, since an ignored one doubles the wait without using up the index.
+    """
     pod = copy.deepcopy(template)
     container = _fill_pod(pod, request)
-
-    def on_exit(action: str, *codes: int) -> Manifest:
-        return {"action": action, "onExitCodes": {"containerName": container, "operator": "In", "values": [*codes]}}
-
-    disrupted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-    spec = {
+    on_pod = pod["metadata"]["labels"]
+    labels = {key: on_pod.pop(key) for key in list(on_pod) if str(key).startswith(_KUEUE)} | dict(request.labels)
+    metadata = _metadata(request)
+    metadata["labels"] |= labels
+    extra_indexes = min(1000 + 50 * request.pods, _MOST_INDEXES - request.pods)
+    disrupted = {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    failed = {"containerName": container, "operator": "In", "values": [EXIT_FAILED, EXIT_USAGE]}
+    spec: Manifest = {
         "completionMode": "Indexed",
-        "completions": request.pods,
+        "completions": request.pods + extra_indexes,
         "parallelism": request.pods,
-        "backoffLimit": _KILLED_PODS,
-        "podFailurePolicy": {
-            "rules": [disrupted, on_exit("Ignore", EXIT_STOPPED), on_exit("FailJob", EXIT_FAILED, EXIT_USAGE)]
-        },
+        "backoffLimitPerIndex": 1,  # with 0, a node that rejects every pod would use up all indexes in minutes
+        "maxFailedIndexes": extra_indexes,
+        "podFailurePolicy": {"rules": [disrupted, {"action": "FailJob", "onExitCodes": failed}]},
         # An agent exits with 0 only when the whole job has succeeded, and a late replacement must not start it again.
         "successPolicy": {"rules": [{"succeededCount": 1}]},
         "template": pod,
     }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(request), "spec": spec}
+    if QUEUE_LABEL in labels:
+        spec["suspend"] = True  # until Kueue admits it
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def gpus_in(template: Manifest, resource: str | None) -> int:
+    """How many the agent's container requests, under this name or else under any vendor's."""
+    count = 0
+    for name, quantity in _gpu_requests(_agents_container(copy.deepcopy(template)), resource).items():
+        if not re.fullmatch(r"[0-9]+", str(quantity)):
+            raise UsageError(f"in the pod template, {name} is {str(quantity)[:80]!r}: expected a whole number")
+        count += int(quantity)
+    return count
+
+
+def claims_devices(template: Manifest) -> bool:
+    """Whether the agent's container gets devices by a ResourceClaim, which does not say here how many."""
+    return bool(_part(_agents_container(copy.deepcopy(template)), "resources", {}).get("claims"))
+
+
+def sets_variable(template: Manifest, name: str) -> bool:
+    return any(each.get("name") == name for each in _part(_agents_container(copy.deepcopy(template)), "env", []))
+
+
+def _agents_container(pod: Manifest) -> Manifest:
+    containers: list[Manifest] = _part(_part(pod, "spec", {}), "containers", [{}])
+    return next((each for each in containers if each.get("name") == CONTAINER), containers[0])
+
+
+def _gpu_requests(container: Manifest, resource: str | None) -> dict[str, Any]:
+    resources = _part(copy.deepcopy(container), "resources", {})
+    asked = _part(resources, "requests", {}) | _part(resources, "limits", {})
+    return {name: asked[name] for name in asked if (name == resource if resource else _GPU.fullmatch(str(name)))}
 
 
 def _metadata(request: JobRequest) -> Manifest:
@@ -117,8 +190,7 @@ def _fill_pod(pod: Manifest, request: JobRequest) -> str:
     spec.setdefault("terminationGracePeriodSeconds", 300)
     if request.grace_period is not None:
         spec["terminationGracePeriodSeconds"] = round(request.grace_period)
-    containers = _part(spec, "containers", [{}])
-    container = next((each for each in containers if each.get("name") == CONTAINER), containers[0])
+    container = _agents_container(pod)
     _fill_container(container, request)
     if not any(mount.get("mountPath") == "/dev/shm" for mount in _part(container, "volumeMounts", [])):
         limit = {"sizeLimit": str(request.shm_size)} if request.shm_size else {}
@@ -144,7 +216,7 @@ def _fill_container(container: Manifest, request: JobRequest) -> None:
     # Kubernetes expands $(NAME) in a command, and turns $$ into $.
     python, *theirs = (word.replace("$", "$$") for word in (request.python, *request.arguments))
     # Any pod may lead, since the run directory decides which does.
-    placement = "--rdzv-conf=is_host=1,seat=$(JOB_COMPLETION_INDEX)"
+    placement = "--rdzv-conf=is_host=1,relaunch=1,seat=$(JOB_COMPLETION_INDEX)"
     if theirs[0].startswith("--rdzv-conf="):
         placement += "," + theirs.pop(0).partition("=")[2]
     container["command"] = [python, "-m", "goodput", "run", *ours, placement, *theirs]
@@ -152,11 +224,25 @@ def _fill_container(container: Manifest, request: JobRequest) -> None:
     for name, path in _POD_FIELDS.items():
         if not any(each.get("name") == name for each in variables):
             variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
+    if request.domain_label:
+        variables[:] = [each for each in variables if each.get("name") != LABEL_VARIABLE]
+        variables.append({"name": LABEL_VARIABLE, "value": request.domain_label})
     ports = _part(container, "ports", [])
     if not any(each.get("name") == "metrics" for each in ports):
         ports.append({"name": "metrics", "containerPort": request.metrics_port})
-    if request.gpus:
-        _part(_part(container, "resources", {}), "limits", {})[request.gpu_resource] = request.gpus
+    if request.gpus is not None:
+        _request_gpus(container, request.gpus, request.gpu_resource)
+
+
+def _request_gpus(container: Manifest, count: int, resource: str | None) -> None:
+    """In place of the template's own request. Kubernetes refuses one that differs from the limit."""
+    theirs = list(_gpu_requests(container, resource))
+    resources = _part(container, "resources", {})
+    for name in theirs:
+        for kind in ("requests", "limits"):
+            (resources.get(kind) or {}).pop(name, None)
+    if count:
+        _part(resources, "limits", {})[resource or next(iter(theirs), _DEFAULT_GPU)] = count
 
 
 def _part(parent: Manifest, key: str, default: Any) -> Any:

@@ -1,107 +1,22 @@
 """Jobs on a real cluster, with the run on a real S3 server. The pods share only the folder for the test's own notes."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import yaml
 
-import goodput
-from benchmarks.s3 import TOOLS, s3_server
-from tests.support.jobs import GOODPUT, SCRIPTS, TRAINER, wait_until
+from tests.support.jobs import GOODPUT, TRAINER, wait_until
+from tests.support.kubernetes import RUN, kubernetes_cluster
 from tests.support.machines import PATIENT
 
-CLUSTER = str(Path(__file__).with_name("kube-cluster"))
-RUN, STEPS = "s3://test/run", 40
-
-
-class Cluster:
-    def __init__(self, lab, s3):
-        self._lab, source = lab, str(Path(goodput.__file__).parent.parent)
-        lab.environment |= s3.environment | {"PATH": f"{TOOLS}/conda/bin:{os.environ['PATH']}"}
-        lab.out.mkdir()
-        paths = {
-            "/usr",
-            "/etc/alternatives",
-            "/etc/ssl",
-            sys.base_prefix,
-            sys.prefix,
-            source,
-            str(SCRIPTS),
-            str(lab.out),
-        }
-        variables = s3.environment | {"PYTHONPATH": source, "LAB_MARK": lab.environment["LAB_MARK"]}
-        container = {
-            "name": "train",
-            "image": "localhost/work:1",
-            "imagePullPolicy": "Never",
-            "env": [{"name": name, "value": value} for name, value in variables.items()],
-            "volumeMounts": [{"name": f"v{n}", "mountPath": path} for n, path in enumerate(sorted(paths))],
-        }
-        volumes = [{"name": f"v{n}", "hostPath": {"path": path}} for n, path in enumerate(sorted(paths))]
-        self.pod = {"spec": {"containers": [container], "volumes": volumes}}
-
-    def kubectl(self, *words, stdin=None):
-        command = [CLUSTER, "kubectl", *words]
-        return subprocess.run(command, input=stdin, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    def goodput(self, *words, code=0):
-        return self._lab.start(CLUSTER, "exec", *GOODPUT, *words).wait(code)
-
-    def submit(self, *words, code=0):
-        template = self._lab.script(yaml.safe_dump(self.pod), "pod.yaml")
-        ours = ["--scheduler=kubernetes", f"--pod-template={template}", f"--python={sys.executable}", "--job-name=job"]
-        return self.goodput("submit", *ours, f"--run-dir={RUN}", *words, code=code)
-
-    def nodes(self):
-        status = json.loads(self.goodput("status", RUN, "--format=json"))
-        return {node["name"]: node["state"] for node in status["nodes"]}
-
-    def until_spare(self):
-        """Returns the leader and the other active node. A spare may lead."""
-        wait_until(
-            lambda: sorted(s for s in self.nodes().values() if s in ("active", "spare")) == ["active"] * 2 + ["spare"]
-        )
-        return [name for name, state in self.nodes().items() if state == "active"]
-
-    def leader(self):
-        code = "from goodput.store import epochs, location, run_dir\n"
-        code += f"print(epochs.Epochs(run_dir.RunDir(location.locate({RUN!r}))).newest().lease.node)"
-        return self._lab.start(CLUSTER, "exec", sys.executable, "-c", code).wait().strip()
-
-    def evict(self, node):
-        pod = node.partition("@")[0]
-        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod, "namespace": "default"}}
-        path = f"/api/v1/namespaces/default/pods/{pod}/eviction"
-        self.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(body))
-
-    def kill(self, node):
-        for process in self._lab.processes("--rdzv-backend=c10d"):
-            if process.environ().get("POD_NAME") == node.partition("@")[0]:
-                process.send_signal(signal.SIGKILL)
-
-    def until_job_is(self, condition):
-        self.kubectl("wait", f"--for=condition={condition}", "job/job", "--timeout=200s")
+STEPS = 40
 
 
 @pytest.fixture
-def cluster(lab, require, platform_tools, monkeypatch):
+def cluster(lab, require, platform_tools):
     require("nsenter", "util-linux", root=True)
-    with tempfile.TemporaryDirectory(prefix="kube-") as folder:
-        monkeypatch.setenv("KUBE_DIR", f"{folder}/cluster")
-        lab.environment["KUBE_DIR"] = f"{folder}/cluster"
-        try:
-            subprocess.run([CLUSTER, "up"], check=True)
-            with s3_server([CLUSTER, "exec"], "10.244.0.1") as s3:
-                yield (cluster := Cluster(lab, s3))
-                print(cluster.kubectl("logs", "-l", "batch.kubernetes.io/job-name=job", "--prefix", "--tail=40"))
-        finally:
-            subprocess.run([CLUSTER, "down"], check=True)
+    with kubernetes_cluster(lab) as cluster:
+        yield cluster
 
 
 @pytest.mark.timeout(1200)
@@ -145,7 +60,7 @@ def test_a_job_gets_through_an_eviction_two_kills_and_its_own_deletion(lab, clus
 def test_pods_with_only_the_variables_of_a_training_operator_finish_without_any_shared_storage(lab, cluster, unbroken):
     """Kubeflow's own controller is not here, so the Job is ours, with the variables that it sets."""
     service, job = yaml.safe_load_all(cluster.submit("--nodes=2", "--dry-run", TRAINER))
-    del job["spec"]["successPolicy"]
+    job["spec"] = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": job["spec"]["template"]}
     (container,) = job["spec"]["template"]["spec"]["containers"]
     container["command"] = [*GOODPUT, "run", str(TRAINER), f"--out={lab.out}", f"--steps={STEPS}"]
     given = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "job-0.job", "MASTER_PORT": "29500"}
