@@ -3,6 +3,7 @@
 obstore knows the variables, and the roles of pods and machines. What else the providers' tools honour is found here.
 """
 
+import importlib
 import json
 import os
 import re
@@ -127,10 +128,10 @@ def _google_options() -> dict[str, Any]:
     if kind not in ("external_account", "external_account_authorized_user", "impersonated_service_account"):
         return {}
     try:
-        import google.auth
         from obstore.auth.google import GoogleCredentialProvider
 
-        provider = GoogleCredentialProvider(google.auth.load_credentials_from_file(path, scopes=[_GOOGLE_SCOPE])[0])
+        credentials, _ = importlib.import_module("google.auth").load_credentials_from_file(path, scopes=[_GOOGLE_SCOPE])
+        provider = GoogleCredentialProvider(credentials)
     except ImportError:
         raise UsageError(f"{path} is of the type {kind}, which needs: pip install 'google-auth[requests]'") from None
     except Exception as error:
