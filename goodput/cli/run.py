@@ -29,11 +29,14 @@ def main(argv: list[str]) -> int:
     with gc_disabled():
         from goodput.config import command_line
         from goodput.harness.agent.launch import launch
+        from goodput.harness.agent.relaunch import exit_or_relaunch
 
         gc.freeze()  # or a later collection would hold up the agent to go through torch's modules
     if quieted:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
-    return launch(command_line.parse(argv), began).exit_code
+    environment = dict(os.environ)  # before a configuration of Accelerate's adds to it
+    job = command_line.parse(argv)
+    return exit_or_relaunch(job, launch(job, began), argv, environment)
 
 
 def _help() -> argparse.ArgumentParser:

@@ -39,7 +39,7 @@ from goodput.ledger.log import LedgerReader, load_state
 from goodput.ledger.run_state import RunState
 from goodput.store.base import Store
 from goodput.store.leader_disk import LeaderDisk
-from goodput.store.location import Location, RemotePath, locate, store_at
+from goodput.store.location import Location, RemotePath, is_in_bucket, locate, store_at
 from goodput.utils.console import warn
 from goodput.utils.log import ignoring
 from goodput.utils.sealing import derive
@@ -192,9 +192,8 @@ class RunDir:
         try:
             yield
         except OSError as error:
-            raise UsageError(
-                f"cannot write to the run directory {self.path} ({error.strerror}); choose another --run-dir"
-            ) from error
+            advice = "" if is_in_bucket(self.path) else "; choose another --run-dir"  # a bucket's error has its own
+            raise UsageError(f"cannot write to the run directory {self.path} ({error.strerror}){advice}") from error
 
     @property
     def _reserve(self) -> list[str]:

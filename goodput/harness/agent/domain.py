@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from goodput.config.job import Job
 from goodput.monitors.gpu.fabric import nvlink_domain
+from goodput.scheduler import pods
 from goodput.scheduler.slurm import environment as slurm_env
 from goodput.utils.log import ignoring
 from goodput.utils.threads import run_in_daemon_thread
@@ -14,7 +15,7 @@ _NVML_TIMEOUT = 10.0
 
 def with_domain(job: Job) -> Job:
     """The job, with `--domain` filled in if it was not given. `none` turns the topology off."""
-    domain = job.settings.domain or slurm_env.domain(os.environ)
+    domain = job.settings.domain or slurm_env.domain(os.environ) or pods.node_domain(os.environ)
     if domain is None and job.clustered:
         with ignoring(TimeoutError):  # the watch on the GPUs reports a driver that does not answer
             domain = run_in_daemon_thread(nvlink_domain).result(_NVML_TIMEOUT)

@@ -13,7 +13,6 @@ import time
 import traceback
 from typing import Any, NamedTuple
 
-from goodput.checkpoint.storage.resume import check_starting_point
 from goodput.config import settings
 from goodput.config.job import Job, job_of_guests
 from goodput.dashboards import prometheus
@@ -30,7 +29,7 @@ from goodput.harness.control.c10d import C10dTransport
 from goodput.harness.control.context import JobKey
 from goodput.harness.control.election import LeaderElection, RunElsewhereError
 from goodput.harness.control.network import Interface, interface_for
-from goodput.harness.control.run_location import admitted_name, locate_run, run_to_join, serve_run
+from goodput.harness.control.run_location import admitted_name, create_run, locate_run, run_to_join, serve_run
 from goodput.harness.process.processes import raise_open_file_limit
 from goodput.harness.protocol.commands import AssignReplicas, Shutdown
 from goodput.ledger.events import Status
@@ -55,6 +54,8 @@ class Outcome(NamedTuple):
     exit_code: int
     error: GoodputError | None = None
     is_saved: bool = False
+    is_leaving: bool = False
+    """It has had a signal, or is drained."""
 
 
 def host_guests(listener: int) -> int:
@@ -105,9 +106,7 @@ def _node_name(job: Job) -> str:
 def _run_agent(
     job: Job, name: str, run_dir: RunDir, interface: Interface, log: AgentLog, began: float, guests: Guests | None
 ) -> Outcome:
-    if not run_dir.is_on_leaders_disk:
-        check_starting_point(job.settings.resume_from or job.settings.init_from, run_dir)
-    run_id = run_dir.create()
+    run_id = create_run(job, run_dir)
     epoch = None if job.clustered else Epochs(run_dir).take_alone(name)
     key = JobKey.open(run_dir, interface if job.clustered else None)
     disk = serve_run(job, name, run_dir, interface, C10dTransport(interface))
@@ -147,12 +146,13 @@ class _AgentProcess:
         self._run = opened.run
         self._interface = opened.interface
         self._replicas = RoleReplicaManager(opened.run, opened.interface, reporter)
-        self._agent, _, self._workers = make_agent(opened, reporter, self._replicas, guests=guests)
+        self._agent, self._node, self._workers = make_agent(opened, reporter, self._replicas, guests=guests)
         self._serving = asyncio.create_task(self._serve(epoch))
         self._log = log
         self._pushing = create_task(self._keep_pushing())
         self._gpu_metrics = contextlib.ExitStack()
         self._exit_code: int | None = None
+        self._was_signalled = False
 
     async def run(self) -> Outcome:
         loop = asyncio.get_running_loop()
@@ -175,9 +175,11 @@ class _AgentProcess:
             await to_daemon_thread(self._push_last, _LAST_PUSH_TIMEOUT)
         if not self._serving.cancelled():
             self._serving.result()  # raises what ended it
+        is_leaving = self._was_signalled or self._node.is_drained
         if error := self._agent.error:
-            return Outcome(error.exit_code, error, is_saved)
-        return Outcome(self._exit_code or _EXIT_CODES[shutdown.status if shutdown else "stopped"], None, is_saved)
+            return Outcome(error.exit_code, error, is_saved, is_leaving)
+        code = self._exit_code or _EXIT_CODES[shutdown.status if shutdown else "stopped"]
+        return Outcome(code, None, is_saved, is_leaving)
 
     async def _serve(self, epoch: Epoch | None) -> Shutdown:
         if epoch is None:
@@ -228,6 +230,7 @@ class _AgentProcess:
         self._gpu_metrics.enter_context(targets.node(run.node, shown, port))
 
     def _interrupted(self, number: int) -> None:
+        self._was_signalled = True
         if is_second := self._agent.signal is not None and number == signal.SIGINT:
             say("exiting at once; unsaved snapshots stay in memory, and the same command resumes from them")
             self._exit_code = 128 + number

@@ -132,6 +132,10 @@ class NodeService:
         self._lock = asyncio.Lock()  # starts and stops happen one at a time, in the order given
 
     @property
+    def is_drained(self) -> bool:
+        return self._is_drained
+
+    @property
     def attempts(self) -> int:
         return self._attempts
 

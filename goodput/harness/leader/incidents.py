@@ -1,9 +1,11 @@
 """Report what has happened: to the ledger, and to the person at the terminal."""
 
 import logging
+import os
 import shlex
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from goodput.config.job import Job
 from goodput.harness.control.agents import AgentConnections
@@ -11,6 +13,7 @@ from goodput.harness.leader.ledger import Ledger
 from goodput.harness.protocol.commands import Announce
 from goodput.ledger.events import Action, Incident, IncidentKind, Stalled
 from goodput.policy import Fault
+from goodput.scheduler import pods
 from goodput.store.run_dir import RunDir
 from goodput.utils.console import say, show, warn
 from goodput.utils.log import logger
@@ -46,6 +49,8 @@ class IncidentReporter:
         level = logging.ERROR if action == "stop" else logging.WARNING
         message = f"{fault.headline}; {outcome}" if outcome else fault.headline
         say(message, level)
+        for line in _how_to_replace(fault):
+            say(line, level)
         state = self._ledger.state
         has_logs = self._keeps_logs and state.attempts > state.first_attempt
         if has_logs and fault.kind not in ("node_lost", "straggler", "loss_spike"):
@@ -89,8 +94,13 @@ class IncidentReporter:
         evidence = [message] if kind == "rollback" or cause in (SWAP, SWAP_UNDONE) else []
         fault = Fault(kind, cause, message, ranks=list(ranks), nodes=list(nodes), step=step, evidence=evidence)
         self._record(fault, action, planned=True)
-        say(message)
+        for line in (message, *_how_to_replace(fault)):
+            say(line)
         self._announce(message, nodes, to_all=True)
+
+    def spare_lost(self, node: str) -> None:
+        for line in pods.how_to_replace([node], os.environ, are_lost=True):
+            warn(f"the spare {node} stopped answering. {line}")
 
     def warn(self, text: str, *, node: str = "") -> None:
         """Ranks and attempts repeat a warning with other numbers in it. It is printed once, or once for each `node`."""
@@ -110,6 +120,7 @@ class IncidentReporter:
                 self._agents.send([node], Announce(message, node in culprits, traceback if node in culprits else ""))
 
     def _record(self, fault: Fault, action: Action, noticed: float | None = None, *, planned: bool) -> None:
+        fault = replace(fault, evidence=[*fault.evidence, *_how_to_replace(fault)])
         time = self._ledger.time(noticed)
         self._ledger.record(
             Incident(
@@ -136,3 +147,9 @@ class IncidentReporter:
         if len(self._said) > _REMEMBERED:
             self._said.popitem(last=False)
         return is_new
+
+
+def _how_to_replace(fault: Fault) -> list[str]:
+    """For pods that the job has lost or drained."""
+    is_out_of_use = fault.remedy == "replace_node" or (fault.kind, fault.cause) == ("drain", "requested")
+    return pods.how_to_replace(fault.nodes, os.environ, are_lost=fault.kind == "node_lost") if is_out_of_use else []

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from goodput import policy
 from goodput.errors import GoodputError
 from goodput.harness.control.agents import AgentHandle
+from goodput.harness.control.retries import relaunches, status_after
 from goodput.harness.leader import root_cause
 from goodput.harness.leader.attempt import Attempt, Ending
 from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
@@ -100,7 +101,7 @@ class Leader:
         except GoodputError as error:
             say(str(error), logging.ERROR)
             self._stop.fail(error)
-            status = "failed"
+            status = status_after(error, self._job)
             if self._attempt:
                 await self._attempt.halt()
         return await self._end(status)
@@ -330,7 +331,7 @@ class Leader:
         if not self._stop.ends_job:
             joined = plural(len(self._pool.available()), "node")
             problem = f"only {joined} of {self._pool.size.min_nodes} joined in time"
-            if not self._pool.active:
+            if not (self._pool.active or relaunches(self._job)):
                 raise GoodputError(f"{problem}; do all of them reach this one, and share its run directory?")
             self._stop.ask(StopRequest(StopReason.TOO_FEW_NODES, "too_few_nodes"))
             say(f"{problem}; stopping with the state saved", logging.WARNING)
@@ -350,7 +351,7 @@ class Leader:
                 "or else from the last checkpoint",
                 logging.ERROR,
             )
-            status = "failed"
+            status = "stopped" if status != "failed" and relaunches(self._job) else "failed"
         elif request and request.reason is StopReason.REPLICA_ENDS:
             status = "succeeded" if request.status == "succeeded" else "stopped"
         elif status == "stopped":
@@ -406,6 +407,8 @@ class Leader:
                 self._attempt.handle_report(agent, report)
 
     def _node_lost(self, agent: AgentHandle) -> None:
+        if agent.name in self._pool.spares():
+            self._incidents.spare_lost(agent.name)
         self._pool.lost(agent.name)
         self.planned_stops.node_lost(agent.name)
         self._checkpoints.node_lost(agent)

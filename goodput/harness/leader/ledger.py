@@ -12,6 +12,7 @@ from goodput.harness.control.retries import STALL_TIMEOUT, retry
 from goodput.ledger import events, log
 from goodput.ledger.run_state import Lineage, RunState
 from goodput.store.job_identity import arguments_of, differences
+from goodput.store.location import write_interval
 from goodput.store.run_dir import RunDir
 from goodput.utils.aio import Condition, create_task, now, to_daemon_thread, until_stalled
 from goodput.utils.console import valid_text, warn
@@ -176,6 +177,8 @@ class Ledger:
             try:
                 await self._write_batch()
                 self._error = None
+                if pause := write_interval(self._run_dir.path):  # so that the next batch has all that comes meanwhile
+                    await asyncio.sleep(pause)
             except OSError as error:
                 if self._error is None:
                     warn(f"cannot write to the ledger in {self._run_dir.path} ({error.strerror}); training goes on")

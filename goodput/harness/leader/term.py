@@ -11,6 +11,7 @@ from goodput.errors import GoodputError
 from goodput.harness.control.agents import AgentConnections
 from goodput.harness.control.context import RunContext
 from goodput.harness.control.election import LeaseKeeper, Term
+from goodput.harness.control.retries import status_after
 from goodput.harness.leader.checkpoint_manager import CheckpointManager
 from goodput.harness.leader.context import LeaderContext, StopControl
 from goodput.harness.leader.exporters import Exporters
@@ -117,7 +118,7 @@ class LeaderTerm:
             ledger = self._ledger = Ledger(self._run.run_dir, self._epoch, self.clock_offset, state, position, unsaved)
             await self._launch(ledger, is_takeover=predecessor is not None)
         except OSError as error:
-            if self._predecessor and self._run.job.clustered:
+            if (self._predecessor or status_after(error, self._run.job) == "stopped") and self._run.job.clustered:
                 warn(f"{self._run.node} cannot read the ledger ({error.strerror})")
                 return None
             return self._fail(GoodputError(f"cannot read the ledger in {self._run.run_dir.path} ({error.strerror})"))
@@ -169,7 +170,7 @@ class LeaderTerm:
     def _fail(self, error: GoodputError) -> Shutdown:
         say(str(error), logging.ERROR)
         self._stop.fail(error)
-        return Shutdown("failed", keep_snapshots=True)
+        return Shutdown(status_after(error, self._run.job), keep_snapshots=True)
 
     async def _live_nodes(self) -> list[str]:
         with ignoring(OSError):
