@@ -4,6 +4,7 @@ Whoever may write there may steer the job, and neither side needs the other's ad
 """
 
 import contextlib
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from goodput.store.run_dir import RunDir
 from goodput.store.status import accounting_for_report, read_cluster_status
 from goodput.utils.console import plural
 from goodput.utils.log import ignoring
+from goodput.utils.redaction import redact
 
 _FOLDER = "requests"
 
@@ -47,15 +49,59 @@ class Rollback(msgspec.Struct, tag="rollback", frozen=True):
     """It is for the live run, and its command waits for the answer. A later launch does not carry it out."""
 
 
+class _Order(msgspec.Struct, frozen=True):
+    """A request that stays until it is answered, so that a leader which takes over finds it."""
+
+    name: str
+    epoch: int
+    """The newest when it was sent. A later launch drops it."""
+
+
+class Save(_Order, tag="save", frozen=True):
+    """Asks for a checkpoint that is never pruned."""
+
+
+class Stop(_Order, tag="stop", frozen=True):
+    """Asks the job to end once it has done this many steps."""
+
+    step: int = 0
+
+
+class UpdateTerms(msgspec.Struct, frozen=True):
+    """What an `Update` asks for."""
+
+    name: str
+    steps: int
+    arguments: list[bytes] | None
+
+
+class Update(_Order, tag="update", frozen=True):
+    """Asks the job to move to the code on the disk."""
+
+    sealed_terms: bytes
+
+    def terms(self, run_dir: RunDir, job_key: bytes) -> UpdateTerms:
+        """Raises unless the run's owner has sealed them, for this request."""
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            terms = msgspec.msgpack.decode(run_dir.unseal(job_key, self.sealed_terms), type=UpdateTerms)
+            if terms.name == self.name:
+                return terms
+        raise GoodputError("only the run's owner can ask for an update")
+
+
 class Answer(msgspec.Struct, frozen=True):
-    """The leader's answer to `Profile` or `Rollback`."""
+    """The leader's answer to a request."""
 
     folder: str = ""
-    """Relative to the run directory."""
+    """Of a profile, relative to the run directory; or of a checkpoint."""
     error: str = ""
+    text: str = ""
+    """What to print of an update."""
+    is_kept: bool = False
 
 
 Request = Drain | Profile
+Order = Save | Stop | Update
 
 
 def drain(run_dir: RunDir, node: str) -> None:
@@ -118,6 +164,74 @@ def roll_back(run_dir: RunDir, step: int, skip: list[tuple[int, int]]) -> bool:
     return is_live
 
 
+def save(run_dir: RunDir) -> str:
+    """Returns the checkpoint's folder."""
+    return _place(run_dir, Save(uuid.uuid4().hex, _live_epoch(run_dir, "save"))).folder
+
+
+def stop(run_dir: RunDir, step: int | None) -> None:
+    """Returns once the job has ended or, with a step, once its ledger has the request."""
+    _place(run_dir, Stop(uuid.uuid4().hex, _live_epoch(run_dir, "stop"), step or 0))
+    epochs = Epochs(run_dir)
+    with run_dir.reading():
+        while step is None and epochs.is_live():
+            time.sleep(0.1)
+
+
+def update(run_dir: RunDir, steps: int, arguments: list[str] | None) -> Answer:
+    """Returns when the update has its verdict."""
+    epoch = _live_epoch(run_dir, "update")
+    job_key = run_dir.job_key()
+    if arguments and job_key is None:  # a bucket keeps nothing private; the leader knows the launch's own secrets
+        arguments = redact(arguments)
+    terms = UpdateTerms(uuid.uuid4().hex, steps, None if arguments is None else list(map(os.fsencode, arguments)))
+    return _place(run_dir, Update(terms.name, epoch, run_dir.seal(job_key or b"", msgspec.msgpack.encode(terms))))
+
+
+def send_order(run_dir: RunDir, order: Order) -> None:
+    run_dir.store.create(_key_of(order), msgspec.json.encode(order), private=isinstance(order, Update))
+
+
+def close_order(run_dir: RunDir, order: Order, outcome: Answer | None) -> None:
+    """There is no answer if its command has gone."""
+    if outcome and f"order-{order.name}" in run_dir.store.list(_FOLDER):
+        run_dir.store.write(f"{_FOLDER}/answer-{order.name}", msgspec.json.encode(outcome))
+    run_dir.store.delete(_key_of(order))
+
+
+def _key_of(order: Order) -> str:
+    return f"{_FOLDER}/order-{order.name}"
+
+
+def _live_epoch(run_dir: RunDir, verb: str) -> int:
+    _check_is_live(run_dir, verb)
+    with run_dir.reading():
+        return Epochs(run_dir).newest_number()
+
+
+def _place(run_dir: RunDir, order: Order) -> Answer:
+    """Wait for the answer, through any change of leader. Raises if that is an error."""
+    answer_name = f"answer-{order.name}"
+    epochs = Epochs(run_dir)
+    try:
+        with _writing(run_dir):
+            send_order(run_dir, order)
+        with run_dir.reading():
+            is_live = True
+            while answer_name not in run_dir.store.list(_FOLDER):
+                if not is_live:
+                    raise GoodputError("the job ended before it had done what was asked")
+                time.sleep(0.1)
+                is_live = epochs.is_live()
+            outcome = _take_answer(run_dir, order.name)
+    finally:
+        with ignoring(OSError):
+            run_dir.store.delete(_key_of(order))
+    if outcome.error:
+        raise GoodputError(outcome.error)
+    return outcome
+
+
 def is_pending(run_dir: RunDir, request: Rollback) -> bool:
     return f"rollback-{request.name}" in run_dir.store.list(_FOLDER)
 
@@ -151,16 +265,21 @@ def send_request(run_dir: RunDir, request: Request) -> str:
     return key
 
 
-def take_requests(run_dir: RunDir) -> list[Request | Rollback]:
-    """A rollback stays, until `close_rollback`."""
+def take_requests(run_dir: RunDir) -> list[Request | Rollback | Order]:
+    """A rollback stays until `close_rollback`, and an order until `close_order`."""
     names = run_dir.store.list(_FOLDER)
-    requests: list[Request | Rollback] = [*pending_rollbacks(run_dir, names)]
+    requests: list[Request | Rollback | Order] = [*pending_rollbacks(run_dir, names)]
     for name in names:
         if name.startswith("request-"):
             with ignoring(OSError, ValueError, msgspec.DecodeError):
                 text = run_dir.store.read(f"{_FOLDER}/{name}")
                 run_dir.store.delete(f"{_FOLDER}/{name}")
                 requests.append(msgspec.json.decode(text, type=Request))
+        elif name.startswith("order-"):
+            with ignoring(OSError, ValueError, msgspec.DecodeError):
+                order: Order = msgspec.json.decode(run_dir.store.read(f"{_FOLDER}/{name}"), type=Order)
+                if name == f"order-{order.name}":
+                    requests.append(order)
     return requests
 
 

@@ -8,10 +8,11 @@ state/              what a new leader needs of a long ledger, so that it reads o
 served              the port at which nodes that do not share it have reached it
 admissions/         in a bucket: where a node shows that it may write to the run
 nodes.json          what each node is doing
-requests/           from `goodput drain` and `goodput profile`
+requests/           from `goodput drain`, `stop`, `update` and the like
 reserve/            a little space, which is given up when the disk is full
 logs/               each agent's log, and the workers' stdout and stderr
 checkpoints/        unless --checkpoint-dir puts them elsewhere
+code/               the user's Python source, one file for each version that has run
 imports/            what the script imports, unless --imports-dir puts that elsewhere
 set-up/             for a restart in place: what each rank's set-up got from its collectives
 compiled/           the compilers' caches, for nodes that lack them
@@ -42,7 +43,7 @@ from goodput.store.leader_disk import LeaderDisk
 from goodput.store.location import Location, RemotePath, locate, store_at
 from goodput.utils.console import warn
 from goodput.utils.log import ignoring
-from goodput.utils.sealing import derive
+from goodput.utils.sealing import derive, seal, unseal
 
 # Several files, since a disk can run out of inodes as well as of blocks.
 _RESERVE = [f"reserve/{number}" for number in range(4)]
@@ -150,6 +151,14 @@ class RunDir:
         """What its agents prove to each other that they know. None if the store can keep nothing private."""
         return derive(self.secret(), "job") if isinstance(self.path, Path) else None
 
+    def seal(self, job_key: bytes, data: bytes) -> bytes:
+        """For the owner's launches alone. In a bucket each has another key, so there it is for all who can read it."""
+        return seal(self._owners_key(job_key), data)
+
+    def unseal(self, job_key: bytes, sealed: bytes) -> bytes:
+        """Raises ValueError unless it comes from `seal`."""
+        return unseal(self._owners_key(job_key), sealed)
+
     def events(self, on_damage: Callable[[str], None] = warn) -> Iterator[Event]:
         """Every event of the run, oldest first. Damaged lines are reported and passed over."""
         return self.ledger_reader(on_damage).read()
@@ -199,6 +208,9 @@ class RunDir:
     @property
     def _reserve(self) -> list[str]:
         return [] if isinstance(self.path, RemotePath) else _RESERVE
+
+    def _owners_key(self, job_key: bytes) -> bytes:
+        return derive(job_key if isinstance(self.path, Path) else b"", "owner")
 
     def _create_once(self, key: str, data: bytes, *, private: bool) -> None:
         try:

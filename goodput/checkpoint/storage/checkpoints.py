@@ -223,7 +223,8 @@ class Checkpoints(abc.ABC, Generic[P]):
         head = msgspec.structs.asdict(header)
         earlier = self.headers()
         replaces_milestone = any(each.milestone and each.step == header.step for each in earlier)
-        head.update(time=now, milestone=replaces_milestone or is_milestone(now, earlier, run_began, keep_every))
+        is_for_good = header.milestone or replaces_milestone or is_milestone(now, earlier, run_began, keep_every)
+        head.update(time=now, milestone=is_for_good)
         manifest = Manifest(
             format=FORMAT,
             size=whole.size + len(index),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from goodput.dashboards.reports import digest
 from goodput.ledger.accounting.summary import Summary
 from goodput.ledger.accounting.time import TimeAccounting
+from goodput.ledger.events import CodeComparison
 from goodput.utils.values import format_duration
 
 WIDTH = 1000
@@ -54,6 +55,15 @@ class Plot(NamedTuple):
     ticks: list[Tick]
     notes: Sequence[Tick] = ()
     """Along the time axis."""
+
+
+class Curves(NamedTuple):
+    """The losses of an update's trial, over its steps."""
+
+    old: str
+    new: str
+    ticks: list[Tick]
+    steps: list[Tick]
 
 
 class Timeline(NamedTuple):
@@ -122,6 +132,23 @@ def timeline(accounting: TimeAccounting, summary: Summary) -> Timeline | None:
     )
 
 
+def curves(comparison: CodeComparison | None) -> Curves | None:
+    losses = comparison.losses if comparison else []
+    if all(old is None and new is None for _, old, new in losses):
+        return None
+    first = losses[0][0]
+    last = max(losses[-1][0], first + 1)
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (step - first) / (last - first), 1)
+
+    old = [(x(step), loss) for step, loss, _ in losses]
+    new = [(x(step), loss) for step, _, loss in losses]
+    paths, ticks = _lines(old, new)
+    steps = [step for step in round_values(first, last, 9) if first <= step <= last and step.is_integer()]
+    return Curves(paths[0], paths[1], ticks, [Tick(x(step), f"{step:,.0f}") for step in steps])
+
+
 def _spikes(clock: _Clock, summary: Summary) -> list[Tick]:
     """Each with the cost of the rollback that followed it, if one did."""
     notes = []
@@ -141,18 +168,30 @@ def _marks(clock: _Clock, summary: Summary) -> list[Mark]:
 
 
 def _plot(title: str, points: Sequence[tuple[float, float | None]]) -> Plot:
-    points = [(x, value if value is None else min(max(value, -_LARGEST), _LARGEST)) for x, value in points]
-    values = [value for _, value in points if value is not None]
+    (path,), ticks = _lines(points)
+    return Plot(title, path, ticks)
+
+
+def _lines(*lines: Sequence[tuple[float, float | None]]) -> tuple[list[str], list[Tick]]:
+    """A path for each, and the ticks of the scale that they share."""
+
+    def bounded(value: float) -> float:
+        return min(max(value, -_LARGEST), _LARGEST)
+
+    values = [bounded(value) for points in lines for _, value in points if value is not None]
     grid = round_values(min(values), max(values), 4)
 
     def y(value: float) -> float:
         return round(PLOT_HEIGHT * (grid[-1] - value) / (grid[-1] - grid[0]), 1)
 
-    path = []
-    drawing = False
-    for x, value in points:
-        if value is not None:
-            path.append(f"L{x} {y(value)}" if drawing else f"M{x} {y(value)}h0")
-        drawing = value is not None
+    def path(points: Sequence[tuple[float, float | None]]) -> str:
+        parts = []
+        drawing = False
+        for x, value in points:
+            if value is not None:
+                parts.append(f"L{x} {y(bounded(value))}" if drawing else f"M{x} {y(bounded(value))}h0")
+            drawing = value is not None
+        return "".join(parts)
+
     ticks = [Tick(y(value), f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}") for value in grid]
-    return Plot(title, "".join(path), ticks)
+    return list(map(path, lines)), ticks

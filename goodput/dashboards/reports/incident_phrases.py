@@ -42,6 +42,10 @@ def name(kind: str, cause: str) -> str:
         return f"stop request ({cause.upper()})"
     if kind == "preemption" and cause in ("time_limit", "batch_host_lost"):
         return f"planned stop ({cause})"
+    if kind == "preemption" and cause == "requested":
+        return "stop request (goodput stop)"
+    if kind == "update":
+        return "update"
     return "loss spike" if kind == "loss_spike" else f"{kind} ({cause})"
 
 
@@ -64,6 +68,8 @@ def response(incident: IncidentSummary) -> str:
     if incident.cause == digest.EXIT_HANG:
         return _CUT_SHORT
     text = _ACTIONS[incident.action]
+    if incident.update:
+        text = f"The update was {incident.update.outcome}. {text}"
     lost_all = incident.restored_from == "script" and incident.step and incident.steps_lost == incident.step
     if source := _SOURCES.get("none" if lost_all else incident.restored_from or ""):
         text += f"; training resumed {source}, " + (

@@ -13,6 +13,7 @@ from goodput.ledger.events import (
     FlopsEstimated,
     FlopsSource,
     HyperparametersChanged,
+    Repeated,
     Resumed,
     Snapshotted,
     StageEnded,
@@ -118,8 +119,30 @@ class AttemptRecorder:
         self._start: dict[StartPart, float] | None = None
         self._start_due = math.inf
         self._has_recorded_start = False
+        self._repeats: int | None = None
+        """While the attempt is on trial: how many of its steps the run has already."""
+        self._on_trial: list[StepRecord] = []
         self.done = 0
         """Steps completed in this attempt."""
+
+    def begin_trial(self, repeats: int) -> None:
+        """Record no step, unless `keep_trial` is called."""
+        self._repeats = repeats
+
+    def keep_trial(self) -> None:
+        """The attempt has done its repeats. To the ledger, it resumes where they end."""
+        repeats = self._repeats or 0
+        rows = self._on_trial
+        self._repeats = None
+        self._on_trial = []
+        repeated = [row for row in rows if repeats and row.done <= repeats]
+        self._record_repeated(repeated)
+        if self._began and repeats:
+            at = repeated[-1].time if repeated else self._began.at
+            self._began = replace(self._began, step=(self._began.step or 0) + repeats, at=at, seconds=0.0)
+        self._resume()
+        for row in rows[len(repeated) :]:
+            self._record(self._windows.add(replace(row, steps=min(row.steps, row.done - repeats))))
 
     def began(self, event: Restored) -> None:
         """The rank whose restore ends last stands for the job."""
@@ -127,6 +150,7 @@ class AttemptRecorder:
             self._record(self._windows.close())
             self._windows = StepBatcher()
             self._resumed = False
+            self._on_trial = []
             self._set_up = event.done
             self.done = 0
         if self._began is None or (event.source != "script" and event.at > self._began.at):
@@ -167,7 +191,10 @@ class AttemptRecorder:
         rows = [row for row in self._aggregator.drain(now) if row.done > self._set_up or not row.steps]
         for row in rows:
             self.done = max(self.done, row.done - self._set_up)
-            self._record(self._windows.add(row))
+            if self._repeats is None:
+                self._record(self._windows.add(row))
+            else:
+                self._on_trial.append(row)
         if self._start and not self._has_recorded_start and now >= self._start_due:
             rounded = {part: round(self._start.get(part, 0.0), 3) for part in get_args(StartPart)}
             self._ledger.record(StartProfiled(time=self._ledger.time(), seconds=rounded))
@@ -188,6 +215,7 @@ class AttemptRecorder:
 
     def close(self) -> None:
         self.advance(math.inf)
+        self._record_repeated(self._on_trial)
         self._resume()
         self._note_snapshot()
 
@@ -199,8 +227,13 @@ class AttemptRecorder:
         if windows:
             self._note_snapshot()
 
+    def _record_repeated(self, rows: Sequence[StepRecord]) -> None:
+        """The first step is left to the start, since it may compile."""
+        if len(rows) > 1:
+            self._ledger.record(Repeated(time=self._ledger.time(rows[-1].time), seconds=rows[-1].time - rows[0].time))
+
     def _resume(self) -> None:
-        if (began := self._began) and not self._resumed:
+        if (began := self._began) and not self._resumed and self._repeats is None:
             self._resumed = True
             self._ledger.record(
                 Resumed(

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from goodput.checkpoint.snapshot.buffers import BufferPlan, shortfall
 from goodput.checkpoint.snapshot.interval import SnapshotInterval
@@ -20,7 +21,7 @@ from goodput.harness.leader.replication import SnapshotReplicator
 from goodput.harness.leader.snapshot_index import SnapshotIndex, SnapshotState
 from goodput.harness.protocol import commands
 from goodput.harness.protocol.reports import ErrorKind, Failure, RequestError
-from goodput.harness.protocol.worker import FromMemory, NoFreeSlot, Source
+from goodput.harness.protocol.worker import FromMemory, FromStorage, NoFreeSlot, Source
 from goodput.ledger.events import Invalidated
 from goodput.store.location import Location, RemotePath
 from goodput.utils.aio import create_task, now
@@ -29,6 +30,15 @@ from goodput.utils.console import warn
 _RETRY_AFTER = 30.0
 _SLOW = 5.0  # a write that is quicker than this is not called slow, however short the interval
 _TRANSFER_TIMEOUT = 6 * 3600.0  # the agent gives up on a transfer that stalls for minutes
+_USUAL_INTERVAL = 600.0  # stands for that of checkpoints which are taken only by steps
+_SLOTS_FOR_A_TRIAL = 3  # for its first step, its last, and the next snapshot
+
+
+class _Save(NamedTuple):
+    """A checkpoint that `goodput save` waits for."""
+
+    at_least: int
+    written: asyncio.Future[int]
 
 
 class CheckpointCoordinator:
@@ -37,7 +47,8 @@ class CheckpointCoordinator:
     def __init__(self, context: LeaderContext, pool: NodePool, manager: CheckpointManager) -> None:
         settings = context.job.settings
         self.index = SnapshotIndex(context.ledger.state.lineage, context.ledger.epoch)
-        self.interval = SnapshotInterval(settings.snapshot_every, settings.checkpoint_every)
+        self._longest_gap = _USUAL_INTERVAL if math.isinf(settings.checkpoint_every) else settings.checkpoint_every
+        self.interval = SnapshotInterval(settings.snapshot_every, self._longest_gap)
         self._context = context
         self._agents = context.agents
         self._pool = pool
@@ -50,11 +61,17 @@ class CheckpointCoordinator:
         self._held_for_standby: SnapshotId | None = None
         self._before_spike: SnapshotId | None = None
         self._rollback_target: SnapshotId | None = None
+        self._trial_start: SnapshotId | None = None
+        self._due_by_steps: SnapshotId | None = None
+        self._counted_to = 0
+        """The step of the newest snapshot that was due by steps, or at which this attempt began."""
+        self._saves: list[_Save] = []
+        self._wants_snapshot = False
         self._final: SnapshotId | None = None
         """The snapshot with which this attempt has finished training."""
         self._writing: asyncio.Task[Failure | None] | None = None
         self._write_before_choice: asyncio.Task[Failure | None] | None = None
-        self._trial: asyncio.Task[None] | None = None
+        self._trial_write: asyncio.Task[None] | None = None
         self._tries = itertools.count()
         self._bad_writers: set[str] = set()
         self._write_began = now()
@@ -89,6 +106,10 @@ class CheckpointCoordinator:
             self._tell_shortfall()
             self._final = shard.version if shard.version.final else None
             self._replicator.replicate_newest()
+            self._count_steps(shard.version)
+            if self._wants_snapshot:
+                self._wants_snapshot = False
+                self._agents.send(self._pool.active, commands.SetSnapshotInterval(self.interval.every))
             self._write_if_due()
         self._release_unneeded()
         return is_complete
@@ -105,7 +126,10 @@ class CheckpointCoordinator:
             self.index.abandon(rank, SnapshotState.PARTIAL, SnapshotState.COMPLETE)
         elif need.last:  # it has gone further than the others, who may never catch up
             self.index.abandon(rank, SnapshotState.PARTIAL)
-        self._release(self.index.evict_unpinned(set() if need.last and need.buffers else self._worth_keeping()))
+        keep = self._worth_keeping()
+        if need.last and (need.buffers or self._trial_start):
+            keep &= {self._trial_start} if self.has_room_for_trial else set()
+        self._release(self.index.evict_unpinned(keep))
 
     def loss_diverged(self, attempt: int, step: int) -> None:
         self._manager.loss_diverged(attempt, step)
@@ -113,6 +137,7 @@ class CheckpointCoordinator:
     def invalidate_from(self, attempt: int, step: int) -> None:
         """Never resume from this step or a later one, under this leader or any other."""
         ledger = self._context.ledger
+        # All that an attempt on trial saves is invalid already, so the old code's state is left alone.
         if not ledger.state.lineage.is_invalid(attempt, step):
             ledger.record(Invalidated(time=ledger.time(), attempt=attempt, step=step))
             self.index.apply_invalidation()
@@ -136,6 +161,38 @@ class CheckpointCoordinator:
         """Whether a rank has no room for another snapshot beside the one that the job is to go back to."""
         return self._rollback_target is not None and self._smallest_plan is not None and self._smallest_plan.slots == 1
 
+    def hurry_snapshot(self) -> None:
+        """Have the workers take one at their next step."""
+        self._wants_snapshot = True
+        self._agents.send(self._pool.active, commands.SetSnapshotInterval(1))
+
+    @property
+    def has_room_for_trial(self) -> bool:
+        return self._smallest_plan is None or self._smallest_plan.slots >= _SLOTS_FOR_A_TRIAL
+
+    def hold_for_trial(self, snapshot: SnapshotId | None) -> None:
+        """Keep the snapshot from which an update's code is to start; None lets it go."""
+        self._trial_start = snapshot
+        self._release_unneeded()
+
+    async def verified(self, snapshot: SnapshotId) -> FromMemory | None:
+        """None unless all of it can be read now."""
+        if not self.index.is_complete(snapshot):
+            return None
+        source = self._locate(snapshot)
+        requests = {node: commands.VerifySnapshot(its) for node, its in self.index.by_node(snapshot).items()}
+        return None if (await self._agents.request(requests, REQUEST_TIMEOUT)).failures else source
+
+    def is_still_there(self, source: FromMemory) -> bool:
+        return self.index.is_complete(source.version) and source == self._locate(source.version)
+
+    async def save_for_good(self) -> int:
+        """Write the job's present state, as a checkpoint that is never pruned. Returns its step."""
+        save = _Save(self._context.ledger.state.step, asyncio.get_running_loop().create_future())
+        self._saves.append(save)
+        self.tick()
+        return await save.written
+
     def save_for_stop(self) -> None:
         """The job may be killed before its step ends, so the newest snapshot is written without a wait for that."""
         if self._context.stop.ends_job and not self._has_saved_for_stop:
@@ -146,6 +203,8 @@ class CheckpointCoordinator:
     def tick(self) -> None:
         self.save_for_stop()
         self._write_if_due()
+        if self._wants_snapshot or (self._saves and not self._served_by(self.index.newest())):
+            self.hurry_snapshot()  # again, for workers that have started since
         self._replicator.retry_failed()
 
     async def choose_restore_source(self) -> Source | None:
@@ -170,7 +229,15 @@ class CheckpointCoordinator:
             self._note_buffers(rank, None)
         if isinstance(source, FromMemory) and source.directory:
             self._agents.send([self._agents.own_name], commands.PublishLocations(source.version, source.places))
-        self.index.begin_attempt(attempt, source.version if isinstance(source, FromMemory) else None)
+        restored = source.version if isinstance(source, FromMemory) else None
+        step = restored.step if restored else source.step if isinstance(source, FromStorage) else 0
+        if attempt in self._context.ledger.state.lineage.trials:  # the run stays where the old code has left it
+            restored = self.index.newest()
+            step = restored.step if restored else step
+            self._is_hurried |= self.has_unsaved and self._trial_start is not None
+        self.index.begin_attempt(attempt, restored)
+        self._counted_to = step
+        self._saves = [save._replace(at_least=min(save.at_least, step)) for save in self._saves]
         self._final = None
         self._held_for_standby = None
         self._before_spike = None
@@ -195,7 +262,7 @@ class CheckpointCoordinator:
 
     def try_storage(self) -> None:
         """Find out now, in the background, if no checkpoint could ever be written."""
-        self._trial = self._trial or create_task(self._try_storage())
+        self._trial_write = self._trial_write or create_task(self._try_storage())
 
     async def make_durable(self) -> bool:
         """Write the newest snapshot, if that is needed. False if the job's newest state is not on storage."""
@@ -205,7 +272,7 @@ class CheckpointCoordinator:
             bad_writers = len(self._bad_writers)
             writing = self._writing
             if writing is None or writing.done():
-                writing = self._start_write()
+                writing = self._start_write(self._next_to_write())
             await self._wait_for_write()
             failure = None if writing.cancelled() else writing.result()
             has_other_writers = len(self._bad_writers) > bad_writers and len(self._pool.nodes) > 1
@@ -217,15 +284,16 @@ class CheckpointCoordinator:
         return not self.has_unsaved and (final is None or self._manager.has(final) or self._is_invalid(final))
 
     async def close(self) -> None:
-        if self._trial:
-            await asyncio.wait([self._trial], timeout=_SLOW)  # so that it leaves nothing behind
+        if self._trial_write:
+            await asyncio.wait([self._trial_write], timeout=_SLOW)  # so that it leaves nothing behind
         self.give_up()
 
     def give_up(self) -> None:
         """Stop all writing and copying, for good."""
         self._has_given_up = True
         self._replicator.cancel()
-        for task in (self._writing, self._trial):
+        self._answer_saves(self._saves, GoodputError("the job ended before it had written the checkpoint"))
+        for task in (self._writing, self._trial_write):
             if task:
                 task.cancel()
 
@@ -308,7 +376,7 @@ class CheckpointCoordinator:
         told = self._warned_plan
         if worst and (told is None or worst.protection < told.protection):
             self._warned_plan = worst
-            if text := shortfall(worst, job.settings.checkpoint_every, has_peers=job.clustered):
+            if text := shortfall(worst, self._longest_gap, has_peers=job.clustered):
                 self._context.incidents.warn(text)
 
     def _is_invalid(self, snapshot: SnapshotId) -> bool:
@@ -319,6 +387,7 @@ class CheckpointCoordinator:
         # Of two slots, one must come free again, unless a newer copy is on its way.
         keep = set(filter(None, [self._replicator.replicated] if slots > 2 or self._replicator.is_busy else []))
         keep.update(filter(None, [self._held_for_standby, self._before_spike, self._rollback_target]))
+        keep.update(filter(None, [self._trial_start, self._due_by_steps if slots > 2 else None]))
         # A NaN in the weights at step N first shows in step N's loss, after snapshot N was taken. So the snapshot
         # before is kept too, if a slot is free, to have one to roll back to.
         with_newest_two = keep.union(self.index.complete()[:2])
@@ -331,12 +400,43 @@ class CheckpointCoordinator:
         if snapshots:
             self._agents.send(self._pool.nodes, commands.ReleaseSnapshots(snapshots))
 
+    def _count_steps(self, snapshot: SnapshotId) -> None:
+        """If the snapshot at a multiple was missed, the next one stands in."""
+        every = self._context.job.settings.checkpoint_steps
+        if every and snapshot.step // every > self._counted_to // every:
+            self._counted_to = snapshot.step
+            self._due_by_steps = snapshot
+
+    def _served_by(self, snapshot: SnapshotId | None) -> list[_Save]:
+        return [save for save in self._saves if snapshot and save.at_least <= snapshot.step]
+
+    def _answer_saves(self, saves: list[_Save], outcome: int | GoodputError) -> None:
+        waiting = [save.written for save in saves]
+        self._saves = [save for save in self._saves if save.written not in waiting]
+        for written in (each for each in waiting if not each.done()):
+            if isinstance(outcome, int):
+                written.set_result(outcome)
+            else:
+                written.set_exception(outcome)
+
+    @property
+    def _unwritten_by_steps(self) -> SnapshotId | None:
+        due = self._due_by_steps
+        return due if due and self.index.is_complete(due) and not self._manager.has(due) else None
+
+    def _next_to_write(self) -> SnapshotId:
+        snapshot = (None if self._has_saved_for_stop else self._unwritten_by_steps) or self.index.newest()
+        assert snapshot is not None
+        return snapshot
+
     def _write_if_due(self) -> None:
-        if not (self._is_hurried or now() >= self._write_due) or self._has_given_up or not self.has_unsaved:
+        is_timely = (self._is_hurried or now() >= self._write_due) and self.has_unsaved
+        is_asked_for = self._served_by(self.index.newest())
+        if not (is_timely or is_asked_for or self._unwritten_by_steps) or self._has_given_up:
             return
         if self._writing is None or self._writing.done():
-            self._start_write()
-        elif now() - self._write_began > _SLOW and not self._is_hurried:
+            self._start_write(self._next_to_write())
+        elif now() - self._write_began > _SLOW and not (self._is_hurried or is_asked_for):
             self._context.incidents.warn(
                 f"storage is slow: a checkpoint takes longer to write to {self._manager.directory.path} than "
                 "--checkpoint-every allows, so there will be fewer of them; training goes on"
@@ -346,13 +446,12 @@ class CheckpointCoordinator:
         if self._writing and not self._writing.done():
             await asyncio.wait([self._writing])
 
-    def _start_write(self) -> asyncio.Task[Failure | None]:
-        snapshot = self.index.newest()
-        assert snapshot is not None
+    def _start_write(self, snapshot: SnapshotId) -> asyncio.Task[Failure | None]:
         self.index.pin(snapshot)
+        self._due_by_steps = None
         if self._is_hurried and self._has_saved_for_stop and not snapshot.final:
             self._manager.mark_stopgap(snapshot.step)
-        self._is_hurried = False
+        self._is_hurried &= snapshot != self.index.newest()
         self._write_began = now()
         self._write_due = now() + self._context.job.settings.checkpoint_every
         shards = self.index.by_node(snapshot, avoid=self._bad_writers)
@@ -363,11 +462,18 @@ class CheckpointCoordinator:
 
     async def _write(self, snapshot: SnapshotId, shards: dict[str, list[SnapshotShard]]) -> Failure | None:
         write = functools.partial(self._write_shards, snapshot, shards)
-        if failure := await self._manager.commit(snapshot, next(self._tries), write):
+        saves = self._served_by(snapshot)
+        if failure := await self._manager.commit(snapshot, next(self._tries), write, for_good=bool(saves)):
+            if failure.kind is not ErrorKind.LOST:
+                self._answer_saves(saves, GoodputError(f"the checkpoint was not written ({failure.message})"))
             self._write_due = min(self._write_due, now() + _RETRY_AFTER)
             if failure.kind is ErrorKind.CORRUPT and self._manager.newest_step is None:
                 # Better now than at the first resume.
                 self._context.stop.fail(GoodputError(f"no checkpoint can be committed: {failure.message}"))
+        elif not self._is_invalid(snapshot):
+            self._answer_saves(saves, snapshot.step)
+            if self._due_by_steps:  # without a wait for the next beat
+                asyncio.get_running_loop().call_soon(self._write_if_due)
         return failure
 
     async def _write_shards(

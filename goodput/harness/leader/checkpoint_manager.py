@@ -14,7 +14,7 @@ from goodput.harness.control.retries import STALL_TIMEOUT, retry
 from goodput.harness.leader.ledger import Ledger
 from goodput.harness.protocol.reports import ErrorKind, Failure, RequestError
 from goodput.harness.protocol.worker import FromMemory, FromStorage, Source
-from goodput.ledger.events import Checkpointed, CheckpointFailed
+from goodput.ledger.events import Checkpointed, CheckpointFailed, CommandDue
 from goodput.store.location import Location
 from goodput.utils.aio import now, to_daemon_thread
 from goodput.utils.console import valid_text, warn
@@ -74,7 +74,8 @@ class CheckpointManager:
 
     def loss_diverged(self, attempt: int, step: int) -> None:
         """Prune nothing until a later attempt has passed this step."""
-        self._diverged = attempt, step
+        if attempt not in self._lineage.trials:
+            self._diverged = attempt, step
 
     async def open(self, *, takeover: bool) -> None:
         """Find the newest checkpoint. A leader that takes over can go on from memory while storage is away."""
@@ -97,7 +98,7 @@ class CheckpointManager:
         return await self._choose_from_storage(reader)
 
     async def commit(
-        self, snapshot: SnapshotId, number: int, write: Callable[[Location], Awaitable[None]]
+        self, snapshot: SnapshotId, number: int, write: Callable[[Location], Awaitable[None]], *, for_good: bool
     ) -> Failure | None:
         """Have `write` fill a staging folder, and publish that as a checkpoint. Each try needs its own `number`."""
         ledger = self._ledger
@@ -108,6 +109,7 @@ class CheckpointManager:
             run=self._run.run_id,
             epoch=ledger.epoch,
             attempt=snapshot.attempt,
+            milestone=for_good,
             run_dir=valid_text(str(self._run.run_dir.path)),
         )
         staging = self.directory.staging(header, number)
@@ -132,6 +134,8 @@ class CheckpointManager:
         if self._lineage.is_rolled_back(snapshot.attempt, snapshot.step):  # as it was published; it is set aside later
             return None
         ledger.record(Checkpointed(time=ledger.time(), step=snapshot.step, seconds=now() - began, size=manifest.size))
+        if self._run.job.runs_on_checkpoint:
+            ledger.record(CommandDue(time=ledger.time(), step=snapshot.step))
         if not self._knows_newest:  # a rollback has left checkpoints that may be newer than this snapshot
             self._has_given_up = True
             with ignoring(OSError, StorageUnavailableError):
@@ -149,6 +153,14 @@ class CheckpointManager:
             return ResumeSelector(self.directory, self._run.run_id, self._ledger.epoch, self._lineage).at_or_before(
                 step
             )
+
+        return await _read(self.directory.path, lambda: _on_storage(find))
+
+    async def folder_of(self, step: int) -> Location | None:
+        """None if that checkpoint is not there. Raises if storage keeps failing."""
+
+        def find() -> Location | None:
+            return self.directory.folder(step) if step in self.directory.steps() else None
 
         return await _read(self.directory.path, lambda: _on_storage(find))
 
@@ -172,6 +184,10 @@ class CheckpointManager:
     @property
     def _knows_newest(self) -> bool:
         return self._newest is None or self.newest_step is not None
+
+    @property
+    def _awaiting_command(self) -> list[int]:
+        return self._ledger.state.steering.commands_due if self._run.job.runs_on_checkpoint else []
 
     async def _select(self, timeout: float = STALL_TIMEOUT) -> ResumeSelector:
         await self._clear_stale_staging(timeout)
@@ -235,7 +251,7 @@ class CheckpointManager:
         lineage = self._lineage
         if step is not None and step < (self.newest_step or 0) and lineage.before_spike is None:
             self._stopgap = None
-            if (header := self.directory.header(step)) and not header.milestone:
+            if (header := self.directory.header(step)) and not header.milestone and step not in self._awaiting_command:
                 self.directory.delete(step)
 
     async def _prune(self, newest: CheckpointHeader) -> None:
@@ -244,9 +260,10 @@ class CheckpointManager:
         elif not self._lineage.is_invalid(newest.attempt, newest.step) and newest.step != self._stopgap:
             lineage = self._lineage
             keep = self._settings.keep
+            needed = [*lineage.stages, *self._awaiting_command]
             try:
                 await _on_storage(self._drop_stopgap)
-                await _on_storage(lambda: self.directory.prune(newest, keep, lineage.before_spike, lineage.stages))
+                await _on_storage(lambda: self.directory.prune(newest, keep, lineage.before_spike, needed))
             except (OSError, StorageUnavailableError) as error:
                 self._warn(f"old checkpoints cannot be pruned ({Failure.of(error).message})")
 

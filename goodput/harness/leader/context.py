@@ -19,9 +19,11 @@ class StopReason(enum.Enum):
     """Why the workers are to stop at their next step."""
 
     REASSIGN = "reassign"
-    """A node is drained, or more have come. The job goes on at once, with other nodes."""
+    """The job goes on at once: with other nodes, from an earlier step, or on other code."""
     SIGNAL = "signal"
     """A user or a scheduler has sent one."""
+    REQUESTED = "requested"
+    """By `goodput stop`."""
     ALLOCATION_ENDS = "allocation_ends"
     """Slurm is about to take the nodes away."""
     TOO_FEW_NODES = "too_few_nodes"
@@ -64,6 +66,11 @@ class StopControl:
         self.error = self.error or error
         self._changes.notify()
 
+    def withdraw(self, error: GoodputError) -> None:
+        """It was an update's doing, and the job goes on without that."""
+        if self.error is error:
+            self.error = None
+
     def nodes_reassigned(self) -> None:
         if not self.ends_job:
             self.request = None
@@ -80,6 +87,7 @@ class LeaderContext:
     incidents: IncidentReporter
     stop: StopControl
     disk_server: DiskServer | None = None
+    job_key: bytes = b""
 
     @property
     def holds_run(self) -> bool:

@@ -24,6 +24,7 @@ from goodput.harness.leader.ray import RayRestarts
 from goodput.harness.leader.role_scheduler import RoleScheduler
 from goodput.harness.leader.rollbacks import Rollbacks
 from goodput.harness.leader.slurm_allocation import SlurmAllocation
+from goodput.harness.leader.steering import Steering
 from goodput.harness.protocol import commands, reports, worker
 from goodput.ledger.events import Action, Ended, Remembered, RestartHistory, Saving, Status
 from goodput.policy import AttemptProgress, Fault
@@ -69,6 +70,10 @@ class Leader:
         state = context.ledger.state
         remembered = state.remembered or Remembered(time=0.0, history=RestartHistory())
         self._monitor_history = MonitorHistory(context.job, remembered.outvoted)
+        self.steering = Steering(
+            context, self._pool, manager, self._checkpoints, self._monitor_history.steps, lambda: self._attempt
+        )
+        self._updates = self.steering.updates
         self._history = dataclasses.replace(remembered.history, restarts=state.restarts)
         self._rollbacks_in_history = self.rollbacks.count
         self._attempt: Attempt | None = None
@@ -84,13 +89,14 @@ class Leader:
         """None if this node is leaving, and another is to go on with the job."""
         try:
             await self._manager.open(takeover=takeover is not None)
+            await self.steering.open()
             status = await self._take_over(takeover) if takeover else None
             self.planned_stops.nodes_are_back()
             while status is None:
                 if self.planned_stops.is_leader_leaving and not self._stop.ends_job:
                     self.hands_over = True
                     return None
-                status = await self._run_attempt()
+                status = await self._run_attempt_or_turn_back()
             if self._stop.error:
                 raise self._stop.error
         except GoodputError as error:
@@ -107,6 +113,7 @@ class Leader:
         self._pool.record(self.cluster_status(None), self._roles.gpus_by_node())
         self._checkpoints.tick()
         self._roles.arrange()
+        self.steering.tick()
         if not self._stop.ends_job and (notice := self._allocation.notice()):
             self.planned_stops.allocation_ends(notice.cause, notice.headline)
         if self._allocation.is_out_of_time():  # the requeue must be asked for, even if storage hangs
@@ -138,7 +145,9 @@ class Leader:
         return self._pool.status(self._attempt.assignment.ranks_of if self._attempt else {}, metrics_url)
 
     async def requeue_if_due(self) -> None:
-        if self._stop.request and self._stop.ends_job and not self._stop.error:
+        if self.steering.stops.is_due:
+            self.steering.stops.end_for_good()
+        elif self._stop.request and self._stop.ends_job and not self._stop.error:
             await self._allocation.requeue(self._stop.request.cause)
 
     def close(self) -> None:
@@ -146,6 +155,21 @@ class Leader:
         self._context.agents.subscribe(lambda *_: None)
         self._checkpoints.give_up()
         self._allocation.close()
+        self.steering.abandon()
+
+    async def _run_attempt_or_turn_back(self) -> Status | None:
+        """An error that would end the job ends only the update, if its code is on trial."""
+        try:
+            return await self._run_attempt()
+        except GoodputError as error:
+            if (attempt := self._attempt) is None or not self._updates.is_on_trial(attempt):
+                raise
+            attempt.end_trial()
+            await attempt.halt()
+            self._attempt = None
+            self._stop.withdraw(error)
+            self._updates.trial_failed(str(error))
+            return None
 
     async def _run_attempt(self) -> Status | None:
         """Returns the job's status if this ends it."""
@@ -165,6 +189,12 @@ class Leader:
         survivors = await self._in_place.find_survivors(assignment)
         rollbacks = self.rollbacks.count
         source = await self._checkpoints.choose_restore_source()
+        plan = await self._updates.plan(source, assignment.world_size)
+        attempt = self._in_place.attempt_class(
+            self._context, self._pool, self._checkpoints, self._monitor_history, assignment, began
+        )
+        if plan.is_trial and not await self._updates.announce_trial(attempt):
+            return None
 
         # All of that took time. Nothing is awaited between these checks and the command to start.
         if self._stop.ends_job:
@@ -175,6 +205,8 @@ class Leader:
             return self._recover(loss, AttemptProgress(None, now() - began), now())
         if opened.failures or not (self._pool.is_intact(assignment) and self._checkpoints.can_restore(source)):
             return None
+        if not self._updates.can_start(plan):
+            return None
         self._stop.nodes_reassigned()
         self.rollbacks.begin_attempt()
         if disk_server := self._context.disk_server:
@@ -183,21 +215,23 @@ class Leader:
         if rollbacks != self._rollbacks_in_history:
             self._rollbacks_in_history = rollbacks
             self._remember(policy.after_rollback(self._history))
-        attempt = self._attempt = self._in_place.attempt_class(
-            self._context, self._pool, self._checkpoints, self._monitor_history, assignment, began
-        )
-        cold = self._start_cold
+        self._attempt = attempt
+        self._updates.begin_attempt(attempt, plan)
+        cold = self._start_cold or plan.is_cold
         await attempt.start(
-            source,
+            plan.source,
             opened.values[first],
-            self._interrupted_at,
+            None if plan.is_trial else self._interrupted_at,
             cold=cold,
             swaps_groups=self._in_place.is_possible and not cold,
-            rejoins=self._in_place.choose(survivors, assignment, source, cold=cold),
+            rejoins=self._in_place.choose(self._updates.on_same_code(survivors, plan), assignment, source, cold=cold),
+            code=plan.code,
         )
 
-        ending = await attempt.watch()
-        if ending is Ending.FINISHED and not self._stop.ends_job and self.rollbacks.count == rollbacks:
+        with self.steering.following(attempt):
+            ending = await attempt.watch()
+        is_trial = self._updates.is_on_trial(attempt)
+        if ending is Ending.FINISHED and not (self._stop.ends_job or is_trial) and self.rollbacks.count == rollbacks:
             fault, self._last_line = await wait_for_leftovers(self._context, assignment)
             ending = fault or ending
         noticed = now()
@@ -205,6 +239,8 @@ class Leader:
         await self._roles.attempt_ended(assignment.nodes)
         self._attempt = None
         self._start_cold = ending is Ending.PRELOAD_STALE
+        if is_trial:
+            ending = self._updates.conclude_trial(attempt, ending)
         has_finished = ending is Ending.FINISHED or (isinstance(ending, Fault) and ending.cause == policy.EXIT_HANG)
         if has_finished and self.rollbacks.count != rollbacks:
             ending = Ending.STOPPED
@@ -330,6 +366,7 @@ class Leader:
             ledger.record(Saving(time=ledger.time()))
         saved, _ = await asyncio.gather(self._checkpoints.make_durable(), self._roles.stop_replicas(status))
         await self._checkpoints.close()
+        await self.steering.close(status)
         if not saved:
             say(
                 "the newest state is not on storage; the same command resumes from what is left in the nodes' memory, "
@@ -352,6 +389,8 @@ class Leader:
         return commands.Shutdown(status, keep_snapshots=not saved, last_line=self._last_line)
 
     def _handle_report(self, agent: AgentHandle, report: reports.Report | None) -> None:
+        if self.steering.intercepts(agent, report):
+            return
         match report:
             case reports.ActorReport(report=reports.WorkerEventReport(event=event)) if isinstance(event, _OF_THE_JOB):
                 self._handle_report(agent, report.report)

@@ -163,7 +163,9 @@ class LeaderTerm:
         job = self._run.job
         incidents = IncidentReporter(ledger, self.agents, job, run.run_dir)
         manager = CheckpointManager(run, ledger, self._lease.confirm, incidents.warn)
-        context = LeaderContext(job, run.run_dir, self.agents, ledger, incidents, self._stop, run.disk_server)
+        context = LeaderContext(
+            job, run.run_dir, self.agents, ledger, incidents, self._stop, run.disk_server, run.job_key.value
+        )
         return Leader(context, manager)
 
     def _fail(self, error: GoodputError) -> Shutdown:
@@ -224,7 +226,7 @@ class LeaderTerm:
             leader.tick()
 
     async def _sync_run_store(self, leader: Leader) -> None:
-        """Publish the nodes' states, and take the requests of `goodput drain`, `rollback` and `profile`."""
+        """Publish the nodes' states, and take the requests of `goodput drain`, `stop`, `update` and the like."""
         run_dir = self._run.run_dir
         job = self._run.job
         published: ClusterStatus | None = None
@@ -241,8 +243,10 @@ class LeaderTerm:
                         problem = await leader.rollbacks.serve(request)
                         if problem and not request.is_awaited:  # it came as the job was starting
                             warn(problem)
-                    else:
+                    elif isinstance(request, requests.Profile):
                         create_task(self._profile(leader, request))
+                    else:
+                        leader.steering.take(request)
             await asyncio.sleep(job.beat if job.clustered else 1.0)
 
     async def _profile(self, leader: Leader, request: requests.Profile) -> None:

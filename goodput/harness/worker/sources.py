@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from goodput.harness.worker.pinned_code import PinnedCode
 from goodput.utils.imports import namespace_of
 from goodput.utils.log import ignoring
 
@@ -18,7 +19,8 @@ _NOT_THE_USERS = ("goodput", "torch")  # torch generates modules, in folders tha
 
 class _Source(NamedTuple):
     path: str
-    stamp: tuple[int, int, int]
+    stamp: tuple[int, int, int] | None
+    """None if it is pinned, so that the disk does not matter."""
     digest: str
 
 
@@ -29,6 +31,16 @@ class Sources:
         self._read: dict[str, _Source] = {}
         self._importing: list[str] = []
         self._installed: list[str] = []
+        self._pinned: PinnedCode | None = None
+
+    def pin(self, file: str) -> None:
+        """From now on, this process imports the copies in this file."""
+        self._pinned = PinnedCode(file)
+        self._pinned.install()
+
+    def read(self, path: str) -> bytes:
+        content = self._pinned.read(path) if self._pinned else None
+        return Path(path).read_bytes() if content is None else content
 
     def importing(self, module: str) -> None:
         self._read_imported()
@@ -36,6 +48,9 @@ class Sources:
             self._importing.append(module)
 
     def add(self, module: str, path: str) -> None:
+        if self._pinned and (pinned := self._pinned.find(path)):
+            self._read.setdefault(module, _Source(path, None, pinned.digest))
+            return
         with ignoring(OSError):
             self._read.setdefault(module, _Source(path, _stamp(path), _digest(path)))
 
@@ -59,11 +74,11 @@ class Sources:
         return found
 
     def edited(self) -> str | None:
-        """Why this process no longer runs what is on the disk, if so."""
+        """Why a new process would not run what this one does, if so."""
         self._read_imported()
         for path, stamp, digest in self._read.values():
             with ignoring(OSError):  # a file that cannot be read now is not known to differ
-                if _stamp(path) != stamp and _digest(path) != digest:
+                if stamp and _stamp(path) != stamp and _digest(path) != digest:
                     return f"{path} has been edited"
         return None
 
