@@ -29,7 +29,6 @@ class SteeringState(msgspec.Struct):
     def apply(self, event: events.Event) -> None:
         match event:
             case events.Launched(takeover=False):
-                self.update = None
                 self.is_pinned = False
             case events.Pinned():
                 self.is_pinned = True

@@ -109,7 +109,7 @@ class CheckpointCoordinator:
             self._count_steps(shard.version)
             if self._wants_snapshot:
                 self._wants_snapshot = False
-                self._agents.send(self._pool.active, commands.SetSnapshotInterval(self.interval.every))
+                self._set_interval(self.interval.every)
             self._write_if_due()
         self._release_unneeded()
         return is_complete
@@ -164,7 +164,7 @@ class CheckpointCoordinator:
     def hurry_snapshot(self) -> None:
         """Have the workers take one at their next step."""
         self._wants_snapshot = True
-        self._agents.send(self._pool.active, commands.SetSnapshotInterval(1))
+        self._set_interval(1)
 
     @property
     def has_room_for_trial(self) -> bool:
@@ -399,6 +399,11 @@ class CheckpointCoordinator:
     def _release(self, snapshots: list[SnapshotId]) -> None:
         if snapshots:
             self._agents.send(self._pool.nodes, commands.ReleaseSnapshots(snapshots))
+
+    def _set_interval(self, every: int) -> None:
+        """After a takeover, some of the active nodes may not have come back."""
+        nodes = [name for name in self._pool.active if name in self._pool.nodes]
+        self._agents.send(nodes, commands.SetSnapshotInterval(every))
 
     def _count_steps(self, snapshot: SnapshotId) -> None:
         """If the snapshot at a multiple was missed, the next one stands in."""

@@ -57,6 +57,8 @@ class Steering:
         self._duties: list[asyncio.Task[None]] = []
 
     async def open(self) -> None:
+        if not self._context.ledger.state.steering.is_pinned:
+            self.updates.give_up("the job was launched again")
         await self._versions.pin_launch()
         self._is_open = True
         if self._versions.is_pinning:
