@@ -39,14 +39,19 @@ def source_tree(program: Program, environment: Mapping[str, str]) -> SourceTree:
 
 def git_commit(tree: SourceTree) -> str | None:
     """With `-dirty` at its end if a tracked file has been edited since."""
-    command = ["git", "-C", tree.home, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    commit = None
     with ignoring(OSError, subprocess.SubprocessError):
         if os.path.lexists(Path(tree.project, ".git")):
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIME_FOR_GIT, check=True
-            )
-            return done.stdout.decode().strip() or None
-    return None
+            commit = _git(tree, "rev-parse", "HEAD")
+            commit += "-dirty" * bool(_git(tree, "status", "--porcelain", "--untracked-files=no"))
+    return commit
+
+
+def _git(tree: SourceTree, *words: str) -> str:
+    """It takes no lock, which could get in the way of the user's own git."""
+    command = ["git", "--no-optional-locks", "-C", tree.home, *words]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIME_FOR_GIT, check=True)
+    return done.stdout.decode(errors="replace").strip()
 
 
 def _editable_installs() -> Iterator[str]:

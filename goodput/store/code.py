@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import time
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from goodput.store.run_dir import RunDir
 from goodput.utils.log import ignoring
 
 MOST_BYTES = 64 << 20
+_MOST_SECONDS = 10.0
 _MOST_NAMES = 100_000
 _MOST_NAMES_IN_A_FOLDER = 5_000
 _OWN_PACKAGE = str(Path(__file__).resolve().parent.parent)
@@ -90,18 +92,19 @@ class SourceTree(NamedTuple):
 
 
 class _Walk:
-    """Finds `.py` files, within a number of names: a script may lie beside a data set."""
+    """Finds `.py` files, within a time and a number of names: a script may lie beside a data set."""
 
     def __init__(self) -> None:
         self.is_whole = True
         self._names_left = _MOST_NAMES
+        self._deadline = time.monotonic() + _MOST_SECONDS
         self._seen = {_OWN_PACKAGE}
 
     def sources_in(self, root: str) -> Iterator[str]:
         beside_source = deque([root])
         others: deque[str] = deque()
         while queue := beside_source or others:
-            if self._names_left <= 0:
+            if self._names_left <= 0 or time.monotonic() > self._deadline:
                 self.is_whole = False
                 return
             folder = queue.popleft()

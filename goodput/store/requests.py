@@ -82,7 +82,7 @@ class Update(_Order, tag="update", frozen=True):
 
     def terms(self, run_dir: RunDir, job_key: bytes) -> UpdateTerms:
         """Raises unless the run's owner has sealed them, for this request."""
-        with contextlib.suppress(ValueError, msgspec.DecodeError):
+        with ignoring(ValueError, msgspec.DecodeError):
             terms = msgspec.msgpack.decode(run_dir.unseal(job_key, self.sealed_terms), type=UpdateTerms)
             if terms.name == self.name:
                 return terms

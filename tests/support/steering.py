@@ -81,4 +81,4 @@ def assert_as_if_unbroken(lab, name="first", ranks=2):
     lab.start(*command, env={"OUT": "unbroken", "GOODPUT_RUN_DIR": str(lab.folder / "unbroken-run")}).wait()
     lines = [line for path in lab.folder.glob("unbroken/rank-*") for line in path.read_text().splitlines()]
     theirs = last_digests(map(json.loads, lines))
-    assert len(ours) > steps and ours == {key: theirs[key] for key in ours}
+    assert len(ours) > 10 and ours == {key: theirs[key] for key in ours}

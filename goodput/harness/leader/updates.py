@@ -207,8 +207,11 @@ class Updates:
         source = plan.source
         # What one version has done says nothing of whether the other resumes exactly.
         is_from_old_code = not isinstance(source, FromMemory) or source.version.attempt < self._state.code_since
-        if plan.is_trial or attempt.number - 1 in lineage.trials or (self._state.code_since and is_from_old_code):
+        is_switch = plan.is_trial or attempt.number - 1 in lineage.trials
+        if is_switch or (self._state.code_since and is_from_old_code):
             attempt.monitors.resume.forget_earlier()
+        if is_switch:
+            self._earlier.sources.clear()
         if plan.repeats is not None:
             assert self._baseline is not None
             old = self._baseline.measured

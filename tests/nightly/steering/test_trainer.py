@@ -50,9 +50,7 @@ def test_each_update_gets_its_verdict_and_the_end_is_that_of_an_unbroken_run(lab
     assert "ModuleNotFoundError" in update(lab, "--trial=4", code=1)
     write_recipe(lab, "late", "assert done < 10, 'a late bug'")
     assert "a late bug" in update(lab, "--trial=14", code=1)
-    write_recipe(
-        lab, "diverging", "[each.data.add_(torch.rand_like(each)) for each in model.parameters()]", 0.1, "import torch"
-    )
+    write_recipe(lab, "diverging", "[each.data.normal_(std=3) for each in model.parameters()]", 0.1)
     assert "turned back, for its loss" in update(lab, "--trial=12", code=1)
     write_recipe(lab, "slow", seconds=0.6)
     assert "turned back, for its speed: identical for 10 steps" in update(lab, "--trial=10", code=1)
