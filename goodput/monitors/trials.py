@@ -82,10 +82,10 @@ def judge(old: Measurements, new: Measurements) -> CodeComparison:
     """For new code that has done all the steps."""
     if not old.steps:
         return _comparison("untried", "switched with no trial", old, new)
-    pairs = [(step, was, now) for step in old.steps if (was := old.whole(step)) and (now := new.whole(step))]
+    pairs = [(step, first, again) for step in old.steps if (first := old.whole(step)) and (again := new.whole(step))]
     difference = next(filter(None, (_difference(*pair) for pair in pairs)), None)
-    losses = [(was, now) for step in old.steps if (was := old.loss(step)) is not None for now in [new.loss(step)]]
-    compared = [(was, now) for was, now in losses if now is not None and math.isfinite(was)]
+    losses = [(old.loss(step), new.loss(step)) for step in old.steps]
+    compared = [(was, now) for was, now in losses if was is not None and now is not None and math.isfinite(was)]
     late = compared[len(compared) // 2 :]
     verdict: UpdateVerdict = "different"
     if not compared:
