@@ -34,7 +34,8 @@ class CheckpointCommand:
     async def run(self, request: RunOnCheckpoint) -> int | None:
         """Its exit code, or None if it was ended. All that it has started ends with it."""
         self.cancel()
-        self._ending = ending = asyncio.get_running_loop().create_future()
+        ending: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        self._ending = ending
         self._is_beside_workers = request.is_beside_workers
         async with self._turn:
             self._processes = processes = self._processes or Processes()
