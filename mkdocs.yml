@@ -15,6 +15,7 @@ nav:
       - Adopt it in your framework: adopting.md
       - Pretrain with Megatron-LM, torchtitan or OLMo-core: pretraining.md
       - A job failed in the night: on-call.md
+      - Change a running job: steering.md
       - Roll back after a loss spike: rollback.md
       - Resume, or start again: relaunching.md
       - Restart in place: in-place.md

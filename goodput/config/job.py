@@ -131,6 +131,10 @@ class Job:
         is_one_program = self.program is not None and not (self.roles or self.role or self.settings.ray)
         return self.settings.restart == "in-place" and is_one_program
 
+    @property
+    def runs_on_checkpoint(self) -> bool:
+        return self.settings.on_checkpoint is not None and self.replica is None
+
     def leaves_on(self, number: int | None) -> bool:
         """Whether this signal takes away only the node that gets it."""
         return number == signal.SIGTERM and self.settings.on_sigterm == "leave" and self.clustered

@@ -5,6 +5,7 @@ Values from all three are text and go through the same parser, so YAML's own ide
 """
 
 import dataclasses
+import math
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
@@ -34,6 +35,21 @@ def _interval(text: str) -> int | None:
         return int_in_range(1)(text)
     except ValueError:
         raise ValueError("expected auto, or a number of steps") from None
+
+
+def _cadence(text: str) -> tuple[float, int | None]:
+    """The seconds and the steps between checkpoints."""
+    parts = [part.strip().lower() for part in text.split(",")]
+    counts = [part.removesuffix("s").removesuffix("step").strip() for part in parts if part.endswith(("step", "steps"))]
+    durations = [part for part in parts if not part.endswith(("step", "steps"))]
+    try:
+        (seconds,) = list(map(parse_duration, durations)) or [math.inf]
+        (steps,) = list(map(int_in_range(1), counts)) or [0]
+    except ValueError:
+        raise ValueError(
+            "expected a duration such as 90s or 10m, steps such as 500steps, or both: 500steps,1h"
+        ) from None
+    return seconds, steps or None
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -101,7 +117,17 @@ class Settings:
         "PREFIX[,PREFIX]",
         "network interface for snapshots between nodes, such as ib (default: the one that reaches the leader)",
     )
-    checkpoint_every: float = _setting(parse_duration, "DURATION", "time between checkpoints", "10m")
+    checkpoint_every: float = _setting(
+        lambda text: _cadence(text)[0],
+        "DURATION|Nsteps",
+        "time between checkpoints; or 500steps for one at each multiple; or both, as in 500steps,1h",
+        "10m",
+    )
+    checkpoint_steps: int | None = None
+    """From `checkpoint_every`, which is infinite if it has only steps."""
+    on_checkpoint: str | None = _setting(
+        str, "COMMAND", "a shell command to run after each checkpoint, with GOODPUT_CHECKPOINT and GOODPUT_STEP"
+    )
     keep: int = _setting(int_in_range(1), "N", "how many of the newest checkpoints to keep", "3")
     keep_every: float = _setting(
         positive_duration, "DURATION", "also keep one checkpoint from each DURATION, for ever", "6h"
@@ -217,6 +243,7 @@ class Settings:
         "warm forks workers from a process that has done their imports; cold starts them as torchrun does; "
         "in-place keeps the workers that are sound, if the loop uses run.recoverable()",
     )
+    code: str = _choice("pinned|disk", "what a restart runs: your Python source as it was at the launch, or as it is")
     imports_dir: Path | None = _setting(
         local_path,
         "DIR",
@@ -224,7 +251,7 @@ class Settings:
     )
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 SWITCHES = frozenset(name for name, field in FIELDS.items() if field.metadata["parse"] is switch)
 
 
@@ -247,6 +274,8 @@ def resolve(*sources: Mapping[str, RawValue]) -> Settings:
     """Settings from sources in falling order of priority."""
     chosen = {name: given for source in reversed(sources) for name, given in source.items()}
     found = Settings(**{name: chosen[name].parsed(FIELDS[name].metadata["parse"]) for name in FIELDS if name in chosen})
+    if given := chosen.get("checkpoint_every"):
+        found = dataclasses.replace(found, checkpoint_steps=given.parsed(_cadence)[1])
     if found.resume_from and found.init_from:
         raise UsageError("--resume-from takes all the state and --init-from only the weights; give one of them")
     return found
@@ -255,6 +284,6 @@ def resolve(*sources: Mapping[str, RawValue]) -> Settings:
 def needing_attach(settings: Settings) -> list[str]:
     """The flags that were given, of those that act only on attached state."""
     names = ["auto_attach", "snapshot_every", "checkpoint_every", "keep", "keep_every", "inexact_resume"]
-    names += ["hyperparameters", "loss_spike", "non_finite_loss", "compare_replicas"]
+    names += ["hyperparameters", "loss_spike", "non_finite_loss", "compare_replicas", "on_checkpoint"]
     given = [f"--{name.replace('_', '-')}" for name in names if getattr(settings, name) != FIELDS[name].default]
     return given + ["--restart in-place"] * (settings.restart == "in-place")

@@ -26,7 +26,9 @@ IncidentKind = Literal[
     "drain",
     "rollback",
     "loss_spike",
+    "update",
 ]
+UpdateVerdict = Literal["identical", "different", "untried", "worse", "slower", "failed", "abandoned"]
 Action = Literal["restart", "replace_node", "resize", "requeue", "stop", "none"]
 NodeState = Literal["active", "spare", "drained", "lost"]
 StartPart = Literal["imports", "set_up", "process_groups", "restore", "compilation"]
@@ -94,6 +96,9 @@ class AttemptStarted(_Event, tag="attempt_started", frozen=True, kw_only=True):
     """It has kept workers of the attempt before."""
     observed: bool = True
     """False for a program that cannot show steps, whose time is then `other` rather than start-up."""
+    code: str | None = None
+    """The version of the pinned code that it runs."""
+    commit: str | None = None
 
     @property
     def restart(self) -> Restart:
@@ -328,6 +333,102 @@ class Profiled(_Event, tag="profiled", frozen=True, kw_only=True):
     """Of the device's time, summing to 1: matmul, other_compute, exposed_communication, memory, idle."""
 
 
+class CodeVersion(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A copy of the user's source, and the arguments that an update has given it."""
+
+    version: str
+    commit: str | None = None
+    arguments: list[str] | None = None
+    """A digest stands for each secret."""
+    sealed_arguments: bytes | None = None
+
+
+class CodeComparison(msgspec.Struct, frozen=True, kw_only=True):
+    """What an update's trial has shown. In each pair, the old code comes first."""
+
+    verdict: UpdateVerdict
+    summary: str
+    losses: list[tuple[int, float | None, float | None]] = []
+    """Steps, each with its two losses, as the mean over the ranks."""
+    step_seconds: tuple[float | None, float | None] = (None, None)
+    memory_bytes: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def is_kept(self) -> bool:
+        return self.verdict in ("identical", "different", "untried")
+
+    @property
+    def outcome(self) -> str:
+        """In words, after "the update is"."""
+        reasons = {
+            "worse": "turned back, for its loss",
+            "slower": "turned back, for its speed",
+            "abandoned": "given up",
+        }
+        return f"{'kept' if self.is_kept else reasons.get(self.verdict, 'turned back')}: {self.summary}"
+
+
+class Pinned(_Event, tag="pinned", frozen=True, kw_only=True):
+    """This launch runs this code, or with None whatever is on the disk."""
+
+    code: CodeVersion | None
+    job: str | None = None
+    """Of Slurm or Kubernetes."""
+
+
+class UpdateBegan(_Event, tag="update_began", frozen=True, kw_only=True):
+    """This code is to be tried for so many steps."""
+
+    request: str
+    code: CodeVersion
+    steps: int
+
+
+class OnTrial(_Event, tag="on_trial", frozen=True, kw_only=True):
+    """This attempt runs an update's code. Nothing that it saves counts, unless the update is kept while it runs."""
+
+    attempt: int
+
+
+class Repeated(_Event, tag="repeated", frozen=True, kw_only=True):
+    """An attempt on trial has spent the `seconds` up to `time` on steps that are not the run's."""
+
+    seconds: float
+
+
+class UpdateEnded(_Event, tag="update_ended", frozen=True, kw_only=True):
+    """An update has its verdict. If it is kept, the attempts from this one on are the run's, on the new code."""
+
+    request: str
+    attempt: int
+    comparison: CodeComparison
+
+
+class StopScheduled(_Event, tag="stop_scheduled", frozen=True, kw_only=True):
+    """`goodput stop` has asked for the job to end once it has done this many steps."""
+
+    step: int
+    epoch: int
+    job: str | None = None
+
+
+class CommandDue(_Event, tag="command_due", frozen=True, kw_only=True):
+    """`--on-checkpoint` is to run for this step's checkpoint, which is not pruned until it has."""
+
+    step: int
+
+
+class CommandEnded(_Event, tag="command_ended", frozen=True, kw_only=True):
+    """`--on-checkpoint` has run for this step's checkpoint or, with no exit code, has been passed over."""
+
+    step: int
+    exit_code: int | None
+    node: str = ""
+    seconds: float = 0.0
+    log: str = ""
+    """Relative to the run directory."""
+
+
 class Saving(_Event, tag="saving", frozen=True, kw_only=True):
     """The workers have gone, and the job holds its nodes only to write a checkpoint."""
 
@@ -369,6 +470,14 @@ Event = (
     | Incident
     | Remembered
     | Profiled
+    | Pinned
+    | UpdateBegan
+    | OnTrial
+    | Repeated
+    | UpdateEnded
+    | StopScheduled
+    | CommandDue
+    | CommandEnded
     | Saving
     | Alive
     | Ended

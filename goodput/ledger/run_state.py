@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from goodput.ledger import events
+from goodput.ledger.steering import SteeringState
 from goodput.utils.redaction import redact
 
 
@@ -41,6 +42,8 @@ class Lineage(msgspec.Struct):
     """The steps at which trainers have ended, of a script that has several."""
     first_loss: float | None = None
     """The first that was recorded since the origin. It gives the scale by which a loss is near zero."""
+    trials: list[int] = []
+    """The attempts that have run an update's code, and were not kept."""
 
     @property
     def begins_anew(self) -> bool:
@@ -67,6 +70,10 @@ class Lineage(msgspec.Struct):
                 self.checkpoint = event.checkpoint
                 self.before_spike = None
                 self.script_saved = None
+            case events.OnTrial():
+                self.trials.append(event.attempt)
+            case events.UpdateEnded() if event.comparison.is_kept and event.attempt in self.trials:
+                self.trials.remove(event.attempt)
             case events.StageEnded():
                 self.stages = sorted({*self.stages, event.step})
             case events.LossSpiked():
@@ -75,7 +82,7 @@ class Lineage(msgspec.Struct):
     def is_invalid(self, attempt: int, step: int) -> bool:
         """Whether the state that this attempt saved at this step is taken for corrupt, or has been given up."""
         is_corrupt = any(attempt <= found_in and step >= found_at for found_in, found_at in self.corruptions)
-        return is_corrupt or self.is_rolled_back(attempt, step)
+        return is_corrupt or attempt in self.trials or self.is_rolled_back(attempt, step)
 
     def is_rolled_back(self, attempt: int, step: int) -> bool:
         return any(attempt <= each.attempt and step > each.step for each in self.rollbacks)
@@ -138,6 +145,7 @@ class RunState(msgspec.Struct):
     checkpoint_seconds: float = 0.0
     """How long the newest checkpoint took."""
     lineage: Lineage = msgspec.field(default_factory=Lineage)
+    steering: SteeringState = msgspec.field(default_factory=SteeringState)
 
     # The rest is about the newest launch.
     first_attempt: int = 0
@@ -171,6 +179,7 @@ class RunState(msgspec.Struct):
             self.saved_step = max(event.step, self.saved_step or 0)
         else:
             self.lineage.apply(event)
+            self.steering.apply(event)
             self._apply_rare(event)
 
     def _apply_rare(self, event: events.Event) -> None:
@@ -191,7 +200,7 @@ class RunState(msgspec.Struct):
                 self.attempts, self.active_nodes, self.recently_lost = event.attempt + 1, event.nodes, set()
                 self.workers_per_node = event.workers_per_node
                 self.attempt_seconds = 0.0
-            case events.Invalidated() | events.RolledBack():
+            case events.Invalidated() | events.RolledBack() | events.OnTrial():
                 self.attempts = max(self.attempts, event.attempt + 1)
             case events.Resumed():
                 self.step = self.step if event.step is None else event.step

@@ -15,6 +15,7 @@ POD_VARIABLE = "POD_NAME"
 NODE_VARIABLE = "NODE_NAME"
 NAMESPACE_VARIABLE = "POD_NAMESPACE"
 LABEL_VARIABLE = "GOODPUT_DOMAIN_LABEL"
+JOB_VARIABLE = "JOB_UID"
 
 Manifest = dict[str, Any]
 
@@ -27,6 +28,7 @@ _POD_FIELDS = {
     POD_VARIABLE: "metadata.name",
     NODE_VARIABLE: "spec.nodeName",
     NAMESPACE_VARIABLE: "metadata.namespace",
+    JOB_VARIABLE: "metadata.labels['batch.kubernetes.io/controller-uid']",
     "POD_IP": "status.podIP",
 }
 _KUEUE = "kueue.x-k8s.io/"

@@ -37,7 +37,7 @@ from goodput.utils.log import ignoring, logger
 from goodput.utils.sealing import derive, seal
 
 _READING = ("read", "list", "keys", "age", "size")
-_NEVER = {"secret", "requests", "imports", "compiled"}
+_NEVER = {"secret", "requests", "imports", "compiled", "code"}
 # A rank restores from the shards of others, and a spare rehearses with the sealed record of any rank.
 _COMMON = re.compile(r"run\.json|(epochs|weights|set-up|loggers|roles/[^/]+/addresses)(/.*)?")
 _OF_A_RANK = re.compile(r"(?:weights/rank-|set-up/rank-|roles/[^/]+/addresses/0-)(\d+)\.\w+")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 _HIDDEN = re.compile(r"<hidden:[0-9a-f]{8}>")
 # The name of a flag or a setting. `--tokenizer` and `--max-tokens` are no secrets.
 _SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|webhook|authorization|^-*check.command$"
+    r"secret|passw|passphrase|credential|webhook|authorization|^-*(check.command|on.checkpoint)$"
     r"|(token|api.?key|access.?key|private.?key|(?<![a-z])(key|pass|pwd|pat|auth|dsn|cookie|signature))$",
     re.IGNORECASE,
 )

@@ -266,6 +266,7 @@ class Rank:
                 self._report(
                     reports.Progress(self._command.attempt, [StepRecord(self.step - first, 1, now(), now() - began)])
                 )
+            await self._at_boundary()
             if workers.stopping:
                 await self._wait(lambda: workers.stop_at is not None)
                 if self.step >= workers.stop_at:
@@ -283,6 +284,9 @@ class Rank:
             return self.exit(1, NOT_SAVED)
         self._world.invariants.loop_returns(self._command, total)
         return self.exit(0)
+
+    async def _at_boundary(self):
+        """For the ranks of a job that is steered."""
 
     async def _restore(self):
         source, world = self._command.source, self._world

@@ -75,7 +75,7 @@ def _job(nnodes, workers, flags, *arguments):
     conf = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3,join_timeout=40,last_call_timeout=2"
     conf += ",is_host=no" * bool(arguments)  # or a second launch might come first
     fixed = f"--rdzv-backend=c10d --rdzv-endpoint=n0:1 --run-dir={RUN_DIR} --max-restarts=99 --keep=2 --profile=never"
-    fixed += " --hang-ceiling=20 --startup-timeout=20"
+    fixed += " --hang-ceiling=20 --startup-timeout=20 --code=disk"
     return command_line.parse(
         [*f"--nnodes={nnodes} --nproc-per-node={workers} {fixed} {conf} {flags}".split(), __file__, *arguments]
     )

@@ -183,6 +183,7 @@ class Attempt:
         cold: bool,
         swaps_groups: bool,
         rejoins: SetUp | None,
+        code: commands.Code | None,
     ) -> None:
         """`interrupted_at` is when training last stopped, if this is a restart."""
         self._source = source
@@ -212,6 +213,7 @@ class Attempt:
             counter_offset=state.counter_offset,
             snapshot_every=self._checkpoints.interval.every,
             cold=cold,
+            code=code,
             swaps_groups=swaps_groups,
             measured_peak=self._history.measured_peak,
             saves_per_rank=not self._history.replicas.compared,
@@ -234,6 +236,8 @@ class Attempt:
                 workers_per_node=[len(ranks) for ranks in assignment.ranks_of.values()],
                 warm=self._warm,
                 in_place=self.is_in_place,
+                code=code.version if code else None,
+                commit=code.commit if code else None,
                 observed=job.program is not None or job.has_guests or bool(job.role and job.role.health),
             )
         )
@@ -306,6 +310,15 @@ class Attempt:
         """At once, since its step may be waiting for that server."""
         self._cut_short = self._cut_short or Ending.SERVER_RESTARTS
         self._agents.changes.notify()
+
+    def end_trial(self) -> None:
+        """At once, since nothing that it has done is to be saved."""
+        self._cut_short = self._cut_short or Ending.STOPPED
+        self._agents.changes.notify()
+
+    @property
+    def recorder(self) -> AttemptRecorder:
+        return self._log
 
     def steps_with(self, agent: AgentHandle) -> bool:
         """Whether this node's workers must be alive, since those of other nodes go on stepping."""

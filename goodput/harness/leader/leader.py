@@ -26,8 +26,8 @@ from goodput.harness.leader.ray import RayRestarts
 from goodput.harness.leader.role_scheduler import RoleScheduler
 from goodput.harness.leader.rollbacks import Rollbacks
 from goodput.harness.leader.slurm_allocation import SlurmAllocation
-from goodput.harness.leader.straggler_swaps import StragglerSwaps
 from goodput.harness.leader.steering import Steering
+from goodput.harness.leader.straggler_swaps import StragglerSwaps
 from goodput.harness.protocol import commands, reports, worker
 from goodput.ledger.events import Action, Ended, Remembered, RestartHistory, Saving, Status
 from goodput.policy import AttemptProgress, Fault

@@ -96,6 +96,18 @@ class LeaderResigned(Request[None], frozen=True):
     """The leader's node is leaving. It has stopped the workers at a snapshot, and another agent is to lead."""
 
 
+class Code(msgspec.Struct, frozen=True):
+    """A version of the user's pinned code."""
+
+    version: str
+    commit: str | None = None
+    arguments: list[bytes] | None = None
+    """In place of those that the script was launched with."""
+
+    def __repr__(self) -> str:
+        return f"Code({self.version})"  # an argument may be a secret
+
+
 class StartWorkers(Request[bool], frozen=True, kw_only=True):
     """Start this node's workers for an attempt. The reply says whether they are warm."""
 
@@ -125,6 +137,7 @@ class StartWorkers(Request[bool], frozen=True, kw_only=True):
     cold: bool = False
     measured_peak: float | None = None
     saves_per_rank: bool = False
+    code: Code | None = None
     set_up: SetUp
     """For a restart in place, that of an earlier attempt, whose parked workers are kept."""
     swaps_groups: bool = False
@@ -209,6 +222,34 @@ class StopAt(_Message, frozen=True):
     """Let the paused workers run up to this step, and take their last snapshot there."""
 
     step: int
+
+
+class HoldAt(_Message, frozen=True):
+    """Have the workers wait for `PauseAtStep` once they have done this many steps. None lets them go on."""
+
+    step: int | None
+
+
+class FetchCode(Request[None], frozen=True):
+    """Have this version ready, ahead of the start that needs it."""
+
+    code: Code
+
+
+class MeasureMemory(Request[int | None], frozen=True):
+    """The reply is the most bytes that one of this node's ranks uses: on its GPU, if it has one."""
+
+
+class RunOnCheckpoint(Request[int | None], frozen=True):
+    """Run the command of `--on-checkpoint`. The reply is its exit code, or None if it was ended."""
+
+    step: int
+    folder: str
+    is_beside_workers: bool
+
+
+class CancelOnCheckpoint(_Message, frozen=True):
+    """End that command, which an earlier leader has started."""
 
 
 class ResumeWorkers(_Message, frozen=True):
@@ -395,6 +436,11 @@ WorkerCommand = (
     | SetSnapshotInterval
     | PauseAtStep
     | StopAt
+    | HoldAt
+    | FetchCode
+    | MeasureMemory
+    | RunOnCheckpoint
+    | CancelOnCheckpoint
     | ResumeWorkers
     | SavePerRank
     | SendSignal

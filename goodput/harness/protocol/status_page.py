@@ -109,6 +109,7 @@ class StatusFields(ctypes.Structure):
         ("snapshot_every", ctypes.c_int64),
         ("stopping", ctypes.c_bool),  # wait at the next step boundary until `stop_at` is known
         ("stop_at", ctypes.c_int64),
+        ("hold_at", ctypes.c_int64),  # with this many steps done, wait for `stopping`; 0 for never
         ("final_snapshot_acks", ctypes.c_int64),  # rises when a worker that has taken its last snapshot may go on
         ("verdict", ctypes.c_int64),  # on that snapshot
         ("saves_per_rank", ctypes.c_bool),  # the replicas differ by design

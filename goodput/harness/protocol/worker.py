@@ -128,6 +128,10 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     """Whether the run has done steps before, which makes a fresh start worth a warning."""
     buffers: SnapshotBufferConfig
     fixed_interval: bool
+    checkpoint_steps: int | None = None
+    """A snapshot is due at each multiple, whatever the cadence."""
+    code: str | None = None
+    """The file that has the pinned code."""
     finished_attempts: int = 0
     """See `RunState.finished_attempts`."""
     counter_offset: int = 0
@@ -267,6 +271,12 @@ class NoFreeSlot(msgspec.Struct, tag=True, frozen=True):
 
     last: bool = True
     buffers: BufferPlan | None = None
+
+
+class ReachedHold(msgspec.Struct, tag=True, frozen=True):
+    """The worker has done this many steps, and waits as `HoldAt` has asked."""
+
+    step: int
 
 
 class NonFiniteLoss(msgspec.Struct, tag=True, frozen=True):
@@ -440,6 +450,7 @@ WorkerEvent = (
     | NextStage
     | SnapshotTaken
     | NoFreeSlot
+    | ReachedHold
     | SavedItself
     | StartedOver
     | NonFiniteLoss

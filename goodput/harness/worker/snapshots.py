@@ -17,7 +17,7 @@ from goodput.checkpoint.snapshot.snapshotter import SnapshotCost, Snapshotter
 from goodput.checkpoint.state.attached import AttachedState, FlatStateDict
 from goodput.errors import EXIT_STOPPED, GoodputError
 from goodput.harness.protocol.status_page import Interrupted, Verdict
-from goodput.harness.protocol.worker import LoopExited, LoopResumed, NoFreeSlot, SnapshotTaken, Warned
+from goodput.harness.protocol.worker import LoopExited, LoopResumed, NoFreeSlot, ReachedHold, SnapshotTaken, Warned
 from goodput.harness.worker import exit_status
 from goodput.harness.worker.agent_client import AgentClient
 from goodput.harness.worker.hooks import Step, StepHook
@@ -223,6 +223,9 @@ class SnapshotHook(StepHook):
         fields = self._fields
         if fields.dismissed:
             self._agent.require_agent()
+        if 0 < fields.hold_at <= step and not fields.stopping:
+            self._agent.send(ReachedHold(step))
+            self._wait(lambda: fields.stopping or not 0 < fields.hold_at <= step)
         if fields.stopping and not self._is_uneven(step) and not self._state.is_accumulating():
             # The agent reads every rank's step after it raises the flag, so no rank can be past the one chosen.
             self._wait(lambda: fields.stop_at >= 0)
@@ -232,6 +235,8 @@ class SnapshotHook(StepHook):
         fixed = self._agent.spec.fixed_interval
         # A snapshot with needless gradients would make every slot grow.
         is_due = step % fields.snapshot_every == 0 and (fixed or not self._state.gradients.undecided)
+        if (every := self._agent.spec.checkpoint_steps) and step % every == 0:
+            is_due = fixed = True
         if is_due or self._is_put_off:
             self._is_put_off = self._state.is_accumulating()
             is_due = not self._is_put_off

@@ -29,6 +29,8 @@ class IncidentCosts:
         """The incident that lost steps are charged to."""
         self.restarted: IncidentSummary | None = None
         """The incident that the current attempt followed."""
+        self.updating: IncidentSummary | None = None
+        """The newest switch of the newest update."""
         self.inexact_resumes = 0
         self.stopping = False
         """The workers of `downtime_incident` are being ended, and no others have been started."""
@@ -56,6 +58,8 @@ class IncidentCosts:
         self.all.append(incident)
         self.counts[event.kind] += 1
         self.newest[event.kind] = incident
+        if event.kind == "update":
+            self.updating = incident
         return incident
 
     def checked(self, event: events.Checked) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from goodput.ledger.events import Action, Difference, IncidentKind, Restart, StartPart, Status
+from goodput.ledger.events import Action, CodeComparison, Difference, IncidentKind, Restart, StartPart, Status
 
 REPORT_FORMAT = 1
 
@@ -44,6 +44,8 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     """Whether that resume agrees with what came before. None if there was nothing to compare."""
     differs: list[Difference] = []
     evidence: list[str] = []
+    update: CodeComparison | None = None
+    """For an update: its verdict, and both curves."""
 
 
 class Steps(msgspec.Struct):

@@ -143,6 +143,14 @@ class TimeAccounting:
                 self.incident_costs.restarted.start_seconds = event.seconds
             case events.Checked():
                 self.incident_costs.checked(event)
+            case events.Repeated():
+                self._advance(time - event.seconds, self._default_category)
+                repeated = self._advance(time, "lost_work")
+                self.incident_costs.charge(self.incident_costs.downtime_incident, "lost_work", repeated)
+            case events.UpdateBegan():
+                self.incident_costs.updating = None
+            case events.UpdateEnded() if self.incident_costs.updating:
+                self.incident_costs.updating.update = event.comparison
             case events.NodeChanged():
                 self.pool.change(event, self._attempt)
             case events.FlopsEstimated():

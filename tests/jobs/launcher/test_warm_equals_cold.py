@@ -91,7 +91,7 @@ def test_a_warm_worker_is_as_a_cold_one(lab):
         assert seen(lab, 2, rank)["same"] == seen(lab, 0, rank)["same"]
         assert (lab.folder / f"atexit-{rank}").exists()
     assert (seen(lab, 2)["same"]["threads"], seen(lab, 2)["same"]["compile_disabled"]) == (2, True)
-    assert [seen(lab, attempt)["own"] for attempt in (0, 1)] == ["first", "edited since"]
+    assert [seen(lab, attempt)["own"] for attempt in (0, 1)] == ["first", "first"]
     draws = [draw for attempt in range(3) for rank in (0, 1) for draw in seen(lab, attempt, rank)["random"]]
     assert len(set(draws)) == len(draws)
 

@@ -145,8 +145,9 @@ os.write(1, f"rank {rank} ends with {SCALE}\\n".encode())
 """
 
 
-def test_after_an_edit_a_restart_in_place_becomes_warm(lab):
-    said = lab.run("--restart=in-place", "--snapshot-every=1", lab.script(SCALED), env={"EDITS": "yes"}).wait()
+def test_after_an_edit_of_code_that_is_not_pinned_a_restart_in_place_becomes_warm(lab):
+    flags = "--restart=in-place", "--snapshot-every=1", "--code=disk"
+    said = lab.run(*flags, lab.script(SCALED), env={"EDITS": "yes"}).wait()
     assert "rank 0 ends with 100.0" in said and "rank 1 ends with 100.0" in said
     assert "restarting warm, and not in place" in said
 

@@ -94,6 +94,8 @@ class RayWorkers(LocalWorkers):
 
     async def start(self, command: StartWorkers, report: Send) -> bool:
         self._checks.cancel()
+        self._on_checkpoint.give_way()
+        await self._resources.code.prepare(command.code)
         if not command.is_in_place:
             await self._end_job()
             if not (self._daemons and self._daemons.is_running and self._daemons.head == command.master):

@@ -20,6 +20,7 @@ from goodput.errors import EXIT_STOPPED
 from goodput.harness.agent.compiler_caches import CompilerCaches
 from goodput.harness.agent.node_service import Send
 from goodput.harness.agent.output import Environments, WorkerLogFiles, relays
+from goodput.harness.agent.pinned_code import NodeCode, command_with, program_with
 from goodput.harness.agent.snapshots import SnapshotStore
 from goodput.harness.agent.workers.failure_causes import ExitEvidence, find_cause
 from goodput.harness.agent.workers.handle import WorkerAssignment, WorkerHandle
@@ -85,6 +86,7 @@ class NodeResources:
     fork_servers: ForkServerManager | None
     role_context: RoleContext | None
     compiler_caches: CompilerCaches
+    code: NodeCode
 
 
 def worker_spec(
@@ -110,6 +112,8 @@ def worker_spec(
         own_wins_after=None if start.is_standby else start.own_wins_after,
         buffers=buffers,
         fixed_interval=job.settings.snapshot_every is not None,
+        checkpoint_steps=job.settings.checkpoint_steps,
+        code=node.code.file(start.code),
         flops_per_step=job.settings.flops_per_step,
         peak_flops=job.settings.peak_flops,
         measured_peak=start.measured_peak,
@@ -272,7 +276,8 @@ class WorkerGroup:
             expected_environment=node.fork_servers.expected_environment(local_rank) if node.fork_servers else None,
             handover=handover if self._pool.has(rank) else None,
         )
-        duty = WorkerAssignment(spec, self._job.command, stdout, stderr, self._on_worker_event, self._exited)
+        command = command_with(self._job.command, self._job.program, start.code)
+        duty = WorkerAssignment(spec, command, stdout, stderr, self._on_worker_event, self._exited)
         worker = self._pool.lend(rank, node.control_folder / f"attempt-{start.attempt}-rank-{rank}", duty)
         for slot in range(buffers.slots):
             worker.page.fields.busy[slot] = (rank, slot) in self._filled
@@ -282,7 +287,7 @@ class WorkerGroup:
         return worker
 
     def _program(self, local_rank: int) -> Program | None:
-        if (program := self._job.program) is None:
+        if (program := program_with(self._job.program, self.start.code)) is None:
             return None
         arguments = macros.substitute([os.fsdecode(word) for word in program.args], str(local_rank))
         return msgspec.structs.replace(program, args=[os.fsencode(word) for word in arguments])

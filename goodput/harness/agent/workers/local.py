@@ -17,8 +17,11 @@ from goodput.harness.agent.checks import CheckRunner
 from goodput.harness.agent.compiler_caches import CompilerCaches
 from goodput.harness.agent.diagnostics import collect_diagnostics
 from goodput.harness.agent.gpus import NodeGpus
+from goodput.harness.agent.memory_use import most_memory
 from goodput.harness.agent.node_service import Reporter, Send
+from goodput.harness.agent.on_checkpoint import CheckpointCommand
 from goodput.harness.agent.output import LogFolder, prune_logs
+from goodput.harness.agent.pinned_code import NodeCode
 from goodput.harness.agent.snapshots import SnapshotStore
 from goodput.harness.agent.workers.environment import shares_store, worker_environment
 from goodput.harness.agent.workers.group import NodeResources, WorkerGroup
@@ -121,7 +124,9 @@ class LocalWorkers:
             fork_servers=self._fork_servers,
             role_context=role_context,
             compiler_caches=CompilerCaches(run.run_dir, setup.environment),
+            code=NodeCode(run, setup.environment, setup.tier.path / "workers", self._warn),
         )
+        self._on_checkpoint = CheckpointCommand(run, setup.environment)
         # A fault in any role's GPU is the node's, and so the job's own agent watches them all.
         watched = os.environ if job.replica is None else setup.environment
         self.gpus = NodeGpus(run.node, watched, setup.signatures, lambda: self._workers, reporter.send)
@@ -134,6 +139,7 @@ class LocalWorkers:
 
     async def start(self, command: commands.StartWorkers, report: Send) -> bool:
         self._checks.cancel()
+        self._on_checkpoint.give_way()
         job = self._job
         setup = self._setup
         workers = self._job.config.nproc_per_node
@@ -157,6 +163,7 @@ class LocalWorkers:
         if not job.has_guests:  # which hold their GPUs already
             await self.gpus.wait_until_free(self._pool.unkillable, [each.gpu for each in self._pool.parked])
         self._remake_if_swept()
+        await self._resources.code.prepare(command.code)
         run_in_daemon_thread(lambda: prune_logs(self._resources.run.run_dir, command.attempt, command.group_rank))
         self._group = WorkerGroup(self._resources, job, command, environments, logs, self._buffers(workers), report)
         return await self._group.launch()
@@ -194,6 +201,17 @@ class LocalWorkers:
             case commands.StopAt(step):
                 for page in pages.values():
                     page.stop_at = step
+            case commands.HoldAt(step):
+                for page in pages.values():
+                    page.hold_at = step or 0
+            case commands.FetchCode(code):
+                await self._resources.code.prepare(code)
+            case commands.MeasureMemory():
+                return await most_memory(self._workers, self.gpus.by_rank())
+            case commands.RunOnCheckpoint():
+                return await self._on_checkpoint.run(command)
+            case commands.CancelOnCheckpoint():
+                self._on_checkpoint.cancel()
             case commands.SavePerRank():
                 for page in pages.values():
                     page.saves_per_rank = True
@@ -247,6 +265,7 @@ class LocalWorkers:
         self._checks.cancel()
         if not self._group:  # a parked worker that had raised gets to run its exit handlers
             await self._pool.keep_only(lambda _: False)
+        await self._on_checkpoint.close()
         await self._launcher.close()
         with ignoring(TimeoutError):
             await to_daemon_thread(lambda: self._clean_up(keep_snapshots), timeout=120.0)

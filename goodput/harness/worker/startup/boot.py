@@ -30,6 +30,8 @@ def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], b
     agent = agent_client()
     assert agent is not None
     launch = dict(launch_environment)
+    if agent.spec.code:
+        agent.sources.pin(agent.spec.code)
     tracer = _observe(agent, launch, matters)
     if agent.spec.ray:
         from goodput.integrations.ray import startup
@@ -58,13 +60,13 @@ def _run_program(agent: AgentClient, program: Program) -> None:
         nested_launchers.watch(lambda: agent.attached or agent.page.fields.step >= 0)
     while True:
         try:
-            return _run_as_main(program)
+            return _run_as_main(program, agent.sources.read)
         except nested_launchers.Handover as handover:
             os.environ.update(handover.variables)
             program = handover.program
 
 
-def _run_as_main(program: Program) -> None:
+def _run_as_main(program: Program, read: Callable[[str], bytes]) -> None:
     # The same module object, because multiprocessing may already hold it as `__mp_main__`.
     namespace = vars(sys.modules["__main__"])
     namespace.clear()
@@ -85,7 +87,7 @@ def _run_as_main(program: Program) -> None:
             "__main__", path
         )
         namespace.update(__file__=path, __cached__=None, __loader__=loader)
-        code = loader.get_code("__main__") if compiled else compile(loader.get_data(path), path, "exec")
+        code = loader.get_code("__main__") if compiled else compile(read(path), path, "exec")
         exec(code or "", namespace)
 
 

@@ -40,7 +40,7 @@ def could_be_work(path: str, run_dir: str) -> bool:
     """Whether training from step 0 might overwrite something of worth there."""
     whole = os.path.abspath(path)  # noqa: PTH100 - it runs for each file that the script opens
     caches = filter(None, map(os.environ.get, (INDUCTOR_CACHE, TRITON_CACHE, "HF_HOME")))
-    ours = [f"{run_dir}/{name}/" for name in ("logs", "loggers", "profiles", "compiled", "snapshots", "set-up")]
+    ours = [f"{run_dir}/{name}/" for name in ("logs", "loggers", "profiles", "code", "compiled", "snapshots", "set-up")]
     return not (_NO_WORK.search(whole) or whole.startswith((*ours, *(f"{each}/" for each in caches))))
 
 
