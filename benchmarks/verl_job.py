@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts/verl"
 PACKAGES = Path(sys.prefix, "extras/verl")
@@ -43,7 +44,7 @@ def resources(gpus: int) -> str:
 
 def prepare(folder: Path, prompts: int = 2048) -> dict[str, str]:
     """Write the model and the prompts, and return the job's variables."""
-    import pandas
+    import pyarrow.parquet
     import tokenizers
     import torch
     import transformers
@@ -53,7 +54,8 @@ def prepare(folder: Path, prompts: int = 2048) -> dict[str, str]:
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
     inner.pre_tokenizer = bytes_(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>")
+    wrap: Any = transformers.PreTrainedTokenizerFast
+    tokenizer = wrap(tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>")
     tokenizer.chat_template = "{% for each in messages %}{{ each.content }}<eos>{% endfor %}"
     tokenizer.save_pretrained(folder / "tiny")
     torch.manual_seed(0)
@@ -66,7 +68,7 @@ def prepare(folder: Path, prompts: int = 2048) -> dict[str, str]:
         same | {"prompt": [{"role": "user", "content": f"count {index}"}], "extra_info": {"index": index}}
         for index in range(prompts)
     ]
-    pandas.DataFrame(rows).to_parquet(folder / "prompts.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "prompts.parquet")
     (folder / "out").mkdir(exist_ok=True)
     # The stand-ins are installed, as what they stand for is. A job's own code is read again at each restart.
     shutil.copytree(SCRIPTS, folder / "site-packages", dirs_exist_ok=True)
