@@ -35,7 +35,7 @@ from goodput.harness.protocol.worker import (
     Warned,
     WorkerSpec,
 )
-from goodput.harness.worker import exit_status, guest, in_place
+from goodput.harness.worker import exit_status, guest, in_place, standby
 from goodput.harness.worker.agent_client import AgentClient, agent_client
 from goodput.harness.worker.hooks import Step
 from goodput.harness.worker.hooks.flops import Workload
@@ -539,8 +539,10 @@ def attach_framework(
 def has_state_to_restore() -> bool:
     """Whether the next trainer that attaches is known to be restored. Without the launcher that shows only then."""
     client = agent_client()
-    source = client.spec.source if client and (not _stages or _stages[-1].is_past) else None
-    return source is not None and not (isinstance(source, FromStorage) and source.weights_only)
+    if client is None or (_stages and not _stages[-1].is_past):
+        return False
+    source = client.spec.source
+    return client.spec.will_restore and not (isinstance(source, FromStorage) and source.weights_only)
 
 
 def can_attach_another() -> bool:
@@ -579,6 +581,9 @@ def _attach(
         store_prefix = "goodput/set-up"  # a replacement must ask what its rank first asked
         recovery.groups.set_up.attaching(capture.tensors.values())
     attached.settle_shared_keys(capture, f"{store_prefix}/keys")
+    if has_slept := agent.spec.is_standby and not previous:
+        standby.sleep_in_attach(agent, attached)
+        began = monotonic()
     attached.follow_stages([*previous.earlier_ends, previous.run.step] if previous else [])
     rank = AttachedRank(agent, attached, workload, on_resize, overlap=overlap, previous=previous and previous.rank)
     step = 0
@@ -598,6 +603,8 @@ def _attach(
             _start_from_step_0(agent)
     elif source := agent.spec.source:
         step, is_past, _ = rank.load(capture, alone=is_rehearsal)
+        if is_past and has_slept and step == 0:
+            standby.refuse(agent, "the script's first trainer took no step, so no restore refills its tensors")
         if is_past:
             run = _unsaved_run(attached, step, restored=step > max(attached.stages, default=0))
             return Stage(run, True, attached.stages, agent)

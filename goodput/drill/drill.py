@@ -41,6 +41,7 @@ class DrillPlan:
     hang_timeout: float
     in_place: bool = False
     is_ray: bool = False
+    standby: bool = False
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Drill:
         self._scratch = scratch
         began = time.monotonic()
         first = self._run_clean("clean-1")
+        self._time_to_set_up = plan.nodes * (time.monotonic() - began) + _TIME_TO_WARM_UP
         self._timeout = 3 * (time.monotonic() - began) + 4 * plan.hang_timeout + 120
         second = self._run_clean("clean-2")
         if first.steps[0] != second.steps[0]:
@@ -125,6 +127,7 @@ class Drill:
             return outcome
         if fault.endswith("_loss") and self._plan.warm:
             cluster.until(lambda: read_cluster_status(cluster.run_dir).warm, _TIME_TO_WARM_UP)
+        has_standby = self._has_standby(trial, fault, workers[-1])
         known = len(cluster.run_dir.read_accounting().incidents)
         began = time.monotonic()
         culprit = self._inject(trial, fault, workers[-1], at)
@@ -143,12 +146,34 @@ class Drill:
         if checked := [each for each in incidents if each.exact is not None]:
             outcome.exact = checked[-1].exact
             outcome.note = outcome.note or ("" if outcome.exact else checked[-1].evidence[-1])
+        if has_standby is not None and incidents and not incidents[-1].standby:
+            why = "it was not used" if has_standby else "none was ready in time"
+            outcome.note = outcome.note or f"the restart had no standby: {why}"
+        elif has_standby:
+            outcome.note = outcome.note or "a standby took over"
         if self._plan.in_place and culprit.kind != "preemption" and incidents and incidents[-1].restart:
             outcome.note = outcome.note or f"the restart was {incidents[-1].restart.replace('_', ' ')}"
         if fault == "damaged_checkpoint" and not any(cluster.run_dir.local.glob("checkpoints/step-*.damaged-*")):
             outcome.right_culprit = False
             outcome.note = "the damaged checkpoint was not set aside"
         return outcome
+
+    def _has_standby(self, trial: _Trial, fault: str, worker: Target) -> bool | None:
+        """Waits for the one that this fault should call. None if it should call none."""
+        cluster = trial.cluster
+        plan = self._plan
+        needs_one = fault in ("crash", "stop") or (fault.endswith("_loss") if plan.in_place else fault == "hang")
+        if not (plan.standby and self.baseline.example.attached and needs_one):
+            return None
+        node = cluster.leader if fault == "leader_loss" else worker.node
+
+        def is_covered() -> bool:
+            status = read_cluster_status(cluster.run_dir)
+            ranks = {rank for each in status.nodes if each.name == node for rank in each.ranks}
+            holders = [each.name for each in status.nodes if each.state == "spare"] if "_loss" in fault else [node]
+            return any(ranks <= set(status.standbys.get(holder, ())) for holder in holders)
+
+        return cluster.until(is_covered, self._time_to_set_up)
 
     def _inject(self, trial: _Trial, fault: str, worker: Target, at: int) -> Culprit:
         cluster = trial.cluster

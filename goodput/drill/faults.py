@@ -75,7 +75,7 @@ def find_workers(memory: Path, role: str | None = None) -> list[Target]:
 def _target(folder: Path) -> Target | None:
     spec = msgspec.json.decode((folder / protocol.SPEC).read_bytes(), type=WorkerSpec)
     page = StatusPage.open(folder / protocol.PAGE)
-    if not page.fields.pid or (spec.ray and page.fields.step < 0):
+    if not page.fields.pid or spec.is_standby or (spec.ray and page.fields.step < 0):
         return None
     process = psutil.Process(page.fields.pid)
     if process.status() == psutil.STATUS_ZOMBIE or all(parent.pid != spec.agent_pid for parent in process.parents()):

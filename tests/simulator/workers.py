@@ -11,6 +11,7 @@ from goodput.checkpoint.snapshot.records import SnapshotId, SnapshotShard
 from goodput.checkpoint.storage.directory import step_in_name
 from goodput.errors import EXIT_STOPPED, CorruptCheckpointError
 from goodput.harness.protocol import commands, reports, worker
+from goodput.harness.protocol.standbys import ReadyStandbys, StandbyProblem
 from goodput.harness.protocol.status_page import Verdict
 from goodput.harness.protocol.steps import StepRecord
 from goodput.monitors.hangs.rank_status import RankStatus
@@ -115,6 +116,68 @@ class Files:
         return {shard.rank: self._machine.memory[shard.folder] for shard in shards}
 
 
+@dataclass(eq=False)
+class StandbySet:
+    start: commands.StartWorkers
+    ready: set = field(default_factory=set)
+    unrehearsed: set = field(default_factory=set)
+
+
+class Standbys:
+    """Stands in for `NodeStandbys`. A machine has the memory for those of two nodes."""
+
+    def __init__(self, process, reporter):
+        self._world, self._reporter = process.world, reporter
+        self._sets, self._told = {}, []
+
+    async def make(self, start):
+        key = start.standbys
+        if key not in self._sets and len(self._sets) == 2:
+            return StandbyProblem("there is no room", may_pass=True)
+        made = self._sets.setdefault(key, StandbySet(start))
+        if missing := set(key.ranks) - made.ready:
+            await asyncio.sleep(self._world.random.uniform(0.5, 2))
+        made.ready |= missing
+        made.unrehearsed |= missing if key.set_up else set()
+        return self._outcome(key, made)
+
+    async def rehearse(self, key):
+        if made := self._sets.get(key):
+            awake, made.unrehearsed = made.unrehearsed, set()
+            made.ready -= awake
+            self.tell()
+            await asyncio.sleep(self._world.random.uniform(0.5, 2))
+            made.ready |= awake
+        return self._outcome(key, made)
+
+    def call(self, command, ranks):
+        self.drop(self._sets.keys() - {command.standbys})
+        if (made := self._sets.get(command.standbys)) is None:
+            return []
+        called = sorted(made.ready.intersection(ranks))
+        if called:
+            self._world.invariants.standbys_called(made.start, command, called)
+        made.ready -= set(ranks)
+        made.unrehearsed -= set(ranks)
+        self.drop([] if made.ready else [command.standbys])
+        return called
+
+    def drop(self, keys=None):
+        self._sets = {key: made for key, made in self._sets.items() if keys is not None and key not in keys}
+        self.tell()
+
+    def tell(self, *, again=False):
+        sets = self._sets.items()
+        ready = [ReadyStandbys(key, sorted(made.ready), bool(made.unrehearsed)) for key, made in sets if made.ready]
+        if ready != ([] if again else self._told):
+            self._reporter.send(reports.StandbysChanged(ready))
+        self._told = ready
+
+    def _outcome(self, key, made):
+        self.tell()
+        return None if made and self._sets.get(key) is made else StandbyProblem("", may_pass=True)
+
+
 class Workers:
     """Stands in for `LocalWorkers`."""
 
@@ -125,28 +188,26 @@ class Workers:
         self.every, self.stopping, self.stop_at = 1, False, None
         self._world, self._reporter, self._gpu_has_failed = process.world, reporter, False
         self._parked = self._command = None
+        self.standbys = Standbys(process, reporter)
 
     async def start(self, command, report):
         assert not self.ranks
         key = command.epoch, command.attempt
-        gang = (
-            Gang(command.world_size)
-            if command.is_standby
-            else self._world.gangs.setdefault(key, Gang(command.world_size))
-        )
+        gang = self._world.gangs.setdefault(key, Gang(command.world_size))
         self.every, self.stopping, self.stop_at = command.snapshot_every, False, None
         ranks = range(command.first_rank, command.first_rank + self._world.scenario.workers)
         kept = self._parked.ranks if self._parked and self._parked.set_up == command.set_up else ()
         self._world.invariants.set_up(command, [rank for rank in ranks if rank in kept])
         self._parked, self._command = None, command
+        if called := self.standbys.call(command, [rank for rank in ranks if rank not in kept]):
+            report(reports.WorkerEventReport(command.attempt, called[0], worker.StandbyCalled()))
+        elif command.standbys and command.standbys.store:
+            gone = worker.NotRecoverable("one has just ended", ends_attempt=True)
+            report(reports.WorkerEventReport(command.attempt, command.first_rank, gone))
+            return True
         await self.snapshots.free_memory(ranks)
         self.ranks = [Rank(self, gang, rank, command, report) for rank in ranks]
         return True
-
-    async def until_parked(self):
-        await asyncio.sleep(self._world.random.uniform(1, 4))
-        for rank in self.ranks:
-            rank.is_recoverable |= rank.is_standby
 
     async def stop(self, snapshot_step, keep_within):
         if self.ranks:
@@ -168,7 +229,14 @@ class Workers:
     async def handle(self, command):
         match command:
             case commands.OpenStore():
-                return self.process.machine.name, 1
+                self._world.counts["stores"] += 1
+                return self.process.machine.name, self._world.counts["stores"]
+            case commands.MakeStandbys(start):
+                return await self.standbys.make(start)
+            case commands.RehearseStandbys(key):
+                return await self.standbys.rehearse(key)
+            case commands.DropStandbys(keys):
+                self.standbys.drop(keys)
             case commands.SetSnapshotInterval(every):
                 self.every = every
             case commands.PauseAtStep():
@@ -196,6 +264,7 @@ class Workers:
         self.repeat_faults()
 
     def repeat_faults(self):
+        self.standbys.tell(again=True)
         if self._gpu_has_failed:
             self._reporter.send(reports.GpuFailed("ecc", [rank.rank for rank in self.ranks], ["Xid 48"]))
 
@@ -214,9 +283,9 @@ class Rank:
         self.has_exited = self.is_hung = self._waits_for_agent = False
         self._workers, self._world, self._command, self._report = workers, workers.process.world, command, report
         self._poisoned_at, self._moved_at = None, 0.0
-        self.is_recoverable, self.is_standby = False, command.is_standby
+        self.is_recoverable = False
         gang.ranks[rank] = self
-        self.task = create_task(asyncio.sleep(0) if command.is_standby else self._train())  # which hides no Violation
+        self.task = create_task(self._train())
 
     def exit(self, code, finding=None):
         if not self.has_exited:
@@ -263,6 +332,8 @@ class Rank:
             if self.step == self.gang.poison_at and self._poisoned_at is None:
                 self._poisoned_at = self.step
             if self.rank == self._command.first_rank:
+                if self.step == first + 1 and self._command.swaps_groups:
+                    self._send(worker.Recoverable())
                 self._report(
                     reports.Progress(self._command.attempt, [StepRecord(self.step - first, 1, now(), now() - began)])
                 )

@@ -12,7 +12,7 @@ from goodput.checkpoint.snapshot.records import SnapshotId
 from goodput.config.settings import needing_attach
 from goodput.harness.control.agents import AgentHandle
 from goodput.harness.control.pulse import Pulse
-from goodput.harness.leader import root_cause, script_saves
+from goodput.harness.leader import root_cause, script_saves, standby_plan
 from goodput.harness.leader.attempt_log import AttemptRecorder
 from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
 from goodput.harness.leader.context import LeaderContext
@@ -54,7 +54,7 @@ class Ending(enum.Enum):
     PRELOAD_STALE = "preload_stale"
     """The fork server's imports no longer suit the script, which must start cold."""
     NOT_IN_PLACE = "not_in_place"
-    """It was a restart in place, which a worker has found that it cannot join."""
+    """It was a restart in place or on standbys, which a worker has found that it cannot join."""
     MIXED_CODE = "mixed_code"
     """Its ranks have imported different versions of the user's code."""
     SERVER_RESTARTS = "server_restarts"
@@ -100,6 +100,8 @@ class Attempt:
         self._resumption: tuple[str, int] | None = None
         """What to say of the resume once a step has ended, and how many steps were lost."""
         self._warm = False
+        self._has_standby = False
+        self._recoverable_nodes: set[str] = set()
         self._has_said_unattached = False
         self._signalled = False
         self._restored: dict[int, Restored] = {}
@@ -143,6 +145,11 @@ class Attempt:
         return self._swaps_groups and self.is_attached
 
     @property
+    def is_known_to_recover(self) -> bool:
+        """Whether every worker has shown, in a step, that it can."""
+        return self.is_recoverable and len(self._recoverable_nodes) == len(self.assignment.nodes)
+
+    @property
     def has_ended(self) -> bool:
         return self._has_failed()
 
@@ -183,6 +190,7 @@ class Attempt:
         cold: bool,
         swaps_groups: bool,
         rejoins: SetUp | None,
+        standbys: standby_plan.Ready,
     ) -> None:
         """`interrupted_at` is when training last stopped, if this is a restart."""
         self._source = source
@@ -221,7 +229,11 @@ class Attempt:
             rollbacks=len(state.lineage.rollbacks) + len(state.lineage.corruptions),
             origin=state.lineage.origin.epoch if state.lineage.origin else 0,
         )
-        requests = {name: self.command_for(name) for name in assignment.nodes}
+        calls_standbys = rejoins is not None
+        if not (rejoins or cold) and (store := self._store_of_standbys(standbys)):
+            self._command = replace(self._command, master=store, swaps_groups=False)
+            calls_standbys = True
+        requests = {name: self._command_for(name, with_standbys=calls_standbys) for name in assignment.nodes}
         replies = await self._pool.require(requests, job.settings.startup_timeout + REQUEST_TIMEOUT)
         replies.raise_errors()
         self._warm = any(replies.values.values())
@@ -234,16 +246,25 @@ class Attempt:
                 workers_per_node=[len(ranks) for ranks in assignment.ranks_of.values()],
                 warm=self._warm,
                 in_place=self.is_in_place,
+                standby=self._has_standby,
                 observed=job.program is not None or job.has_guests or bool(job.role and job.role.health),
             )
         )
 
-    def command_for(self, node: str) -> commands.StartWorkers:
+    def standby_command(self, node: str, store: commands.Address | None = None) -> commands.StartWorkers:
+        """Makes standbys for this node's ranks: for a warm restart, that meet at `store`, or else for one in place."""
         assert self._command is not None
-        ranks = self.assignment.ranks_of[node]
-        source = self._source
-        source = source.for_ranks(ranks) if isinstance(source, FromMemory) else source
-        return replace(self._command, group_rank=self._group_rank[node], first_rank=ranks.start, source=source)
+        return self._command_for(
+            node,
+            with_standbys=True,
+            is_standby=True,
+            source=None,
+            own_wins_after=None,
+            cold=False,
+            restart_count=self._command.restart_count + 1,
+            swaps_groups=store is None,
+            master=store or self._command.master,
+        )
 
     async def watch(self) -> Ending | Fault:
         """Wait for a failure, for all workers to exit, or for a request to stop and then for that stop."""
@@ -336,6 +357,28 @@ class Attempt:
             case reports.WorkerExited():
                 self._exits.append(report)
 
+    def _command_for(self, node: str, *, with_standbys: bool, **changes: object) -> commands.StartWorkers:
+        assert self._command is not None
+        ranks = self.assignment.ranks_of[node]
+        source = self._source
+        source = source.for_ranks(ranks) if isinstance(source, FromMemory) else source
+        own = {"group_rank": self._group_rank[node], "first_rank": ranks.start, "source": source}
+        command = replace(self._command, **own | changes)
+        key = standby_plan.standby_key(self._context.job, command, len(ranks)) if with_standbys else None
+        return replace(command, standbys=key)
+
+    def _store_of_standbys(self, ready: standby_plan.Ready) -> commands.Address | None:
+        """Where the standbys for a warm restart have met, if all are ready and can be this attempt's workers.
+
+        They have freed their weights, and have not looked for a framework's own checkpoint since their set-up.
+        """
+        assert self._command is not None
+        store = standby_plan.meeting_place(ready, self.assignment.nodes[0])
+        if store is None or not isinstance(self._source, FromMemory) or self._command.own_wins_after is not None:
+            return None
+        keys = {node: self.standby_command(node, store).standbys for node in self.assignment.nodes}
+        return store if standby_plan.are_all_ready(ready, keys) else None
+
     @property
     def _step_sources(self) -> int:
         """How many nodes report steps."""
@@ -347,7 +390,7 @@ class Attempt:
 
     @property
     def _resumed(self) -> str:
-        return "resumed in place" if self.is_in_place else "resumed"
+        return "resumed in place" if self.is_in_place else "resumed on standbys" if self._has_standby else "resumed"
 
     @property
     def _keeps_workers(self) -> bool:
@@ -367,6 +410,10 @@ class Attempt:
                 self._log.start_profiled(seconds, now())
             case worker.NewHyperparameters() | worker.NextStage():
                 self._log.note(event)
+            case worker.StandbyCalled():
+                self._has_standby = True
+            case worker.Recoverable():
+                self._recoverable_nodes.add(agent.name)
             case worker.NoFreeSlot():
                 self._checkpoints.make_room(rank, event)
             case worker.SavedItself(at):

@@ -1,34 +1,38 @@
-"""The leader's side of `--restart in-place`: whether an attempt keeps the last one's workers, and rehearsals."""
+"""The leader's side of `--restart in-place`: whether an attempt keeps the last one's workers, and its standbys."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from msgspec.structs import replace
-
-from goodput.harness.leader.attempt import Attempt
+from goodput.harness.leader.attempt import Attempt, AttemptPhase
 from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
 from goodput.harness.leader.context import LeaderContext
 from goodput.harness.leader.node_pool import REQUEST_TIMEOUT, NodePool, RankAssignment
+from goodput.harness.leader.standby_plan import Ready
+from goodput.harness.leader.standbys import Standbys
 from goodput.harness.protocol import commands
 from goodput.harness.protocol.commands import Survivors
 from goodput.harness.protocol.worker import FromStorage, NotRecoverable, SetUp, Source
 from goodput.policy import Fault, may_be_the_restart_in_place
-from goodput.utils.aio import create_task
 from goodput.utils.console import say
-from goodput.utils.log import logger
 
 
-def usable_survivors(survivors: Mapping[str, Survivors | None], assignment: RankAssignment) -> tuple[SetUp | None, int]:
-    """Of the parked workers that keep their ranks: the newest set-up, and how many come from it."""
-    in_place = [
-        each.set_up
-        for node, each in survivors.items()
-        if each and each.world_size == assignment.world_size
+def usable_survivors(
+    survivors: Mapping[str, Survivors | None], assignment: RankAssignment, standbys: Ready
+) -> tuple[SetUp | None, int]:
+    """Of the parked workers and the standbys that keep their ranks: the newest set-up, and how many ranks it has."""
+    parked = [(node, each) for node, each in survivors.items() if each]
+    for node in standbys.keys() & assignment.nodes:
+        alone = ((each.key.set_up, each.key.world_size, each.ranks) for each in standbys[node])
+        parked += [(node, Survivors(set_up, size, ranks)) for set_up, size, ranks in alone if set_up]
+    in_place = {
+        (each.set_up, rank)
+        for node, each in parked
+        if each.world_size == assignment.world_size
         for rank in each.ranks
         if rank in assignment.ranks_of[node]
-    ]
-    newest = max(in_place, default=None)
-    return newest, sum(each == newest for each in in_place)
+    }
+    newest = max((set_up for set_up, _ in in_place), default=None)
+    return newest, sum(set_up == newest for set_up, _ in in_place)
 
 
 class InPlaceRestarts:
@@ -42,11 +46,12 @@ class InPlaceRestarts:
         self._context = context
         self._pool = pool
         self._checkpoints = checkpoints
+        self.standbys = Standbys(context, pool, checkpoints, self._cannot_replay)
         self._problem: str | None = None
         """Why the next restart cannot be in place."""
         self._replay_problem: str | None = None
         """Why no worker can be replaced. A second try would cost the time of a set-up again."""
-        self._rehearsal: tuple[Attempt, str, asyncio.Task[None]] | None = None
+        self._rehearsal: tuple[Attempt, str, asyncio.Task[None] | None] | None = None
 
     @property
     def time_to_open(self) -> float:
@@ -57,6 +62,8 @@ class InPlaceRestarts:
         return commands.OpenStore()
 
     def refused(self, event: NotRecoverable) -> None:
+        if self._context.job.settings.standby and not self._context.job.restarts_in_place:
+            return self._context.incidents.say_once(f"restarting without the standbys: {event.reason}")
         self._problem = self._problem or event.reason
         if event.is_replay:
             self._replay_problem = event.reason
@@ -64,6 +71,7 @@ class InPlaceRestarts:
             self.is_possible = False
         if not event.ends_attempt:
             self._context.incidents.warn(f"restarts will be warm, and not in place: {event.reason}")
+        return None
 
     def attempt_failed(self, attempt: Attempt, fault: Fault) -> None:
         if may_be_the_restart_in_place(fault, attempt.progress):
@@ -87,8 +95,10 @@ class InPlaceRestarts:
         cold: bool,
     ) -> SetUp | None:
         """The set-up that the next attempt goes on from, or None for a full start."""
-        (set_up, count), problem, self._problem = usable_survivors(survivors, assignment), self._problem, None
-        if not (problem or any(survivors.values())) or cold:
+        set_up, count = usable_survivors(survivors, assignment, self.standbys.ready)
+        problem = self._problem
+        self._problem = None
+        if not (problem or set_up or any(survivors.values())) or cold:
             return None
         if problem is None and set_up is None:
             problem = "the job has another size, or its ranks other nodes"
@@ -100,28 +110,35 @@ class InPlaceRestarts:
             say(f"restarting warm, and not in place: {problem}")
         return None if problem else set_up
 
+    def keep_standbys(self, attempt: Attempt, suspects: Sequence[str]) -> None:
+        """Call while the job steps. Spares prepare for the `suspects` first."""
+        job = self._context.job
+        self.standbys.rouse_for_silent_nodes(attempt)  # whose peers may have failed already
+        if attempt.has_ended or attempt.phase is not AttemptPhase.RUNNING:
+            return
+        if not (job.settings.standby and job.program and attempt.is_attached):
+            if self.standbys.ready:
+                self.standbys.drop_stale(attempt)
+        elif self._checkpoints.index.newest() is None:
+            return
+        elif attempt.is_known_to_recover and self._can_replay:
+            self.standbys.keep_for_restart_in_place(attempt, [*suspects, *sorted(self._pool.last_resort)])
+        else:
+            self.standbys.keep_for_warm_restart(attempt)
+
     def rehearse_for(self, attempt: Attempt, node: str) -> "asyncio.Task[None] | None":
-        """Have the first spare set up this node's ranks, while the job trains on. None if that cannot be done."""
+        """Have a spare set up this node's ranks, while the job trains on. None if there is nothing to wait for."""
         if self._rehearsal and self._rehearsal[0] is attempt:
             return self._rehearsal[2] if self._rehearsal[1] == node else None
         spares = self._pool.spares()
-        can_replay = not (self._problem or self._replay_problem)
-        if not (self._context.job.restarts_in_place and spares and can_replay and attempt.is_recoverable):
+        if not (self._context.job.restarts_in_place and spares and self._can_replay and attempt.is_known_to_recover):
             return None
-        self._rehearsal = attempt, node, create_task(self._rehearse(attempt, node, spares[0]))
+        self._rehearsal = attempt, node, self.standbys.prepare(attempt, node, spares)
         return self._rehearsal[2]
 
-    async def _rehearse(self, attempt: Attempt, node: str, spare: str) -> None:
-        agents = self._context.agents
-        timeout = self._context.job.settings.startup_timeout
-        opened = await agents.request({spare: commands.OpenStore()}, REQUEST_TIMEOUT)
-        with self._checkpoints.hold_newest_snapshot() as source:
-            if opened.failures or source is None or attempt.has_ended:
-                return
-            say(f"{spare} sets up the ranks of {node}, while the job trains on")
-            start = replace(attempt.command_for(node), source=source, master=opened.values[spare], is_standby=True)
-            replies = await agents.request({spare: commands.Rehearse(start)}, timeout)
-        if refusal := replies.values.get(spare):
-            self._replay_problem = refusal.reason if refusal.is_replay else self._replay_problem
-            self._context.incidents.warn(f"{spare} could not prepare for the ranks of {node}: {refusal.reason}")
-        logger.debug("the rehearsal on %s is over: %s", spare, replies.failures or refusal or "it is ready")
+    @property
+    def _can_replay(self) -> bool:
+        return not (self._problem or self._replay_problem)
+
+    def _cannot_replay(self, reason: str) -> None:
+        self._replay_problem = reason

@@ -46,6 +46,7 @@ class AgentClient:
         self._answering = False
         self._on_ready: list[Callable[[], None]] = []
         self._on_interrupt: list[Callable[[], None]] = []
+        self._on_call: list[Callable[[], object]] = []
         self._on_save: list[Callable[[object], None]] = []
 
     def when_ready(self, listener: Callable[[], None]) -> None:
@@ -54,6 +55,10 @@ class AgentClient:
     def when_interrupted(self, listener: Callable[[], None]) -> None:
         """It is called on the debug thread."""
         self._on_interrupt.append(listener)
+
+    def when_called(self, listener: Callable[[], object]) -> None:
+        """For a standby, as it becomes a worker."""
+        self._on_call.append(listener)
 
     def before_save(self, listener: Callable[[object], None]) -> None:
         self._on_save.append(listener)
@@ -125,7 +130,8 @@ class AgentClient:
     def enter_next_attempt(self) -> None:
         """For a parked worker, once the agent has written its new spec."""
         self.spec = protocol.read_spec(self.folder)
-        assert self.spec.handover is not None
+        if self.spec.handover is None:  # a standby is to rehearse
+            return
         os.environ.update(self.spec.handover.environment)
         for stream, (ours, agents) in zip(
             (sys.stdout, sys.stderr), enumerate(self.spec.handover.output, 1), strict=True
@@ -137,6 +143,8 @@ class AgentClient:
             os.close(fd)
         self.send(Unparked())
         self.report_sources()
+        while self._on_call:
+            self._on_call.pop(0)()
 
     def _interrupted(self) -> None:
         for listener in self._on_interrupt:

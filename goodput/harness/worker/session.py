@@ -103,6 +103,7 @@ class AttachedRank:
         self._profiler: Profiler | None = previous._profiler if previous else None
         self._timer: StepTimer | None = previous._timer if previous else None
         self._load_began = 0.0
+        self._has_slots: bool = previous._has_slots if previous else False
 
     def load(self, capture: FlatStateDict, *, alone: bool) -> Loaded:
         """`alone` is for a restart in place, which repeats no warning."""
@@ -175,7 +176,8 @@ class AttachedRank:
         self._snapshots = snapshots = SnapshotHook(
             state, agent, timer, metrics, guard, joining, overlap=self._overlap, previous=previous
         )
-        if previous is None:
+        if not (self._has_slots or agent.spec.is_standby):  # whose rank's slots the live worker has
+            self._has_slots = True
             snapshots.prepare(capture or state.capture(loaders=False))
         timer.begin(step)
         return Instruments(timer, metrics, [*hooks, snapshots], snapshots, skipped)

@@ -189,6 +189,7 @@ def _restarting(summary: Summary) -> Iterator[Advice]:
             seconds=_spent(cold, "start") - (len(cold) * _spent(warm, "start") / len(warm) if warm else 0),
             at_most=not warm,
         )
+    yield from _standbys(warm)
     yield from _largest_part([each.start_seconds for each in warm if each.start_seconds])
     if slow := [each for each in warm if not each.start_seconds and _spent([each], "start") >= _SLOW_START]:
         yield Advice(
@@ -206,6 +207,27 @@ def _restarting(summary: Summary) -> Iterator[Advice]:
         seconds=summary.seconds["startup"] if summary.steps.completed else 0,
         at_most=True,
     )
+
+
+def _standbys(restarts: list[IncidentSummary]) -> Iterator[Advice]:
+    """For a run that has used none. A standby for a warm restart still compiles, and is of no use to a new node."""
+    if any(each.standby for each in restarts):
+        return
+    hidden = []
+    for each in restarts:
+        is_in_place = each.restart == "in_place"
+        if each.restored_from == "memory" and each.start_seconds and (is_in_place or each.action == "restart"):
+            parts: tuple[StartPart, ...] = ("imports", "set_up", "compilation" if is_in_place else "process_groups")
+            hidden.append(sum(each.start_seconds.get(part, 0.0) for part in parts))
+    if slow := [seconds for seconds in hidden if seconds >= _SLOW_PROFILED_START]:
+        yield Advice(
+            topic="standbys",
+            change="Add `--standby`",
+            reason=f"In {plural(len(slow), 'restart')}, new workers took {format_duration(sum(slow))} to set up, "
+            "which standbys do while the job trains.",
+            seconds=sum(slow),
+            at_most=True,
+        )
 
 
 def _largest_part(starts: list[dict[StartPart, float]]) -> Iterator[Advice]:

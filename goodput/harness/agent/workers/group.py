@@ -15,7 +15,6 @@ from torch.distributed.elastic.utils import macros
 
 from goodput.checkpoint.snapshot.buffers import SnapshotBufferConfig
 from goodput.config.job import Job
-from goodput.config.program import Program
 from goodput.errors import EXIT_STOPPED
 from goodput.harness.agent.compiler_caches import CompilerCaches
 from goodput.harness.agent.node_service import Send
@@ -38,10 +37,10 @@ from goodput.harness.protocol.worker import (
     SPEC_VARIABLE,
     Logged,
     NextAttemptIO,
-    NotRecoverable,
     Parked,
     PreloadStale,
     Raised,
+    Recoverable,
     Restored,
     RoleContext,
     RunsSources,
@@ -107,7 +106,7 @@ def worker_spec(
         finished_attempts=start.finished_attempts,
         counter_offset=start.counter_offset,
         script_saved=start.script_saved,
-        own_wins_after=None if start.is_standby else start.own_wins_after,
+        own_wins_after=start.own_wins_after,
         buffers=buffers,
         fixed_interval=job.settings.snapshot_every is not None,
         flops_per_step=job.settings.flops_per_step,
@@ -129,6 +128,22 @@ def worker_spec(
     )
 
 
+def new_worker_spec(
+    node: NodeResources, job: Job, start: StartWorkers, local_rank: int, buffers: SnapshotBufferConfig
+) -> WorkerSpec:
+    """For one of the node's workers, in a new process."""
+    if program := job.program:
+        arguments = macros.substitute([os.fsdecode(word) for word in program.args], str(local_rank))
+        program = msgspec.structs.replace(program, args=[os.fsencode(word) for word in arguments])
+    return msgspec.structs.replace(
+        worker_spec(node, job, start, start.first_rank + local_rank, buffers),
+        program=program,
+        local_rank=local_rank,
+        local_world_size=job.config.nproc_per_node,
+        expected_environment=node.fork_servers.expected_environment(local_rank) if node.fork_servers else None,
+    )
+
+
 class WorkerGroup:
     """The worker processes of one attempt on this node."""
 
@@ -143,7 +158,6 @@ class WorkerGroup:
         report: Send,
     ) -> None:
         self.start = start
-        self.refusal: NotRecoverable | None = None
         self.stale_variable: str | None = None
         """One that the script now sets differently from how the fork server had it."""
         self._node = node
@@ -153,6 +167,7 @@ class WorkerGroup:
         self._tee = logs.tee
         self._report = report
         self._halting = False
+        self._is_recoverable = False
         self._sources: list[RunsSources] = []
         self._sent: set[int] = set()  # signals of our own, which a worker cannot tell from a scheduler's
         self._health: asyncio.Task[None] | None = None
@@ -192,6 +207,9 @@ class WorkerGroup:
                 worker.cpu_wait.sample(pid)
             if self._node.fork_servers:
                 self._node.fork_servers.learn(local_rank, worker.read_imports())
+        if not self._is_recoverable and all(each.page.fields.recoverable for each in self.workers):
+            self._is_recoverable = True
+            self._report(WorkerEventReport(self.start.attempt, self.start.first_rank, Recoverable()))
         rows = self._aggregator.drain(now)
         # After the rows, so that a step's fingerprint reaches the leader no later than the step.
         records = b"".join(worker.page.read_fingerprints(unfinished=now == math.inf) for worker in self.workers)
@@ -211,11 +229,6 @@ class WorkerGroup:
         for worker in self.workers:
             self._node.launcher.signal(worker, number)
 
-    async def until_parked(self) -> NotRecoverable | None:
-        """For standby workers. Returns why not, if one has ended."""
-        await self._changes.until(lambda: self._halting or self._has_ended() or all(w.is_parked for w in self.workers))
-        return self.refusal or (NotRecoverable("a worker has failed in its rehearsal") if self._has_ended() else None)
-
     async def halt(self, snapshot_step: int | None, keep_within: float | None) -> None:
         """End the attempt. With `keep_within`, the workers that park in that time are kept."""
         if snapshot_step is not None:
@@ -234,9 +247,6 @@ class WorkerGroup:
         self._remove_fetched()
         self._flushing = run_in_daemon_thread(self._flush)
 
-    def _has_ended(self) -> bool:
-        return any(worker.code is not None for worker in self.workers)
-
     def flush_output(self) -> None:
         """Blocks until the workers' last output is written, or its destination stalls."""
         with ignoring(TimeoutError):
@@ -254,7 +264,6 @@ class WorkerGroup:
         start = self.start
         rank = start.first_rank + local_rank
         log = node.run.run_dir.local / rank_log(start.attempt, rank)
-        log = log.with_suffix(".rehearsal") if start.is_standby else log
         outbox.send(node.run.run_dir, log.parent)
         outbox.send(node.run.run_dir, node.run.run_dir.set_up(rank))
         redirect = self._logs.stderrs[local_rank]
@@ -264,12 +273,8 @@ class WorkerGroup:
             {name: environment[name] for name in _OF_AN_ATTEMPT}, (stdout.workers_end, stderr.workers_end)
         )
         spec = msgspec.structs.replace(
-            worker_spec(node, self._job, start, rank, buffers),
-            program=self._program(local_rank),
-            local_rank=local_rank,
-            local_world_size=len(self._environments),
+            new_worker_spec(node, self._job, start, local_rank, buffers),
             log=None if redirect else str(log),
-            expected_environment=node.fork_servers.expected_environment(local_rank) if node.fork_servers else None,
             handover=handover if self._pool.has(rank) else None,
         )
         duty = WorkerAssignment(spec, self._job.command, stdout, stderr, self._on_worker_event, self._exited)
@@ -280,12 +285,6 @@ class WorkerGroup:
         worker.page.fields.saves_per_rank = start.saves_per_rank
         environment[SPEC_VARIABLE] = str(worker.folder)
         return worker
-
-    def _program(self, local_rank: int) -> Program | None:
-        if (program := self._job.program) is None:
-            return None
-        arguments = macros.substitute([os.fsdecode(word) for word in program.args], str(local_rank))
-        return msgspec.structs.replace(program, args=[os.fsencode(word) for word in arguments])
 
     async def _run_on_ready(self) -> int:
         """Returns its exit code. It writes to the log of rank 0, and is ended with the workers."""
@@ -330,8 +329,6 @@ class WorkerGroup:
                     self._node.compiler_caches.share(self.start.group_rank, self.start.group_world_size)
                 elif isinstance(event, RunsSources):
                     self._sources.append(event)
-                elif isinstance(event, NotRecoverable):
-                    self.refusal = event
                 self._report(WorkerEventReport(self.start.attempt, worker.rank, event))
         self._changes.notify()
 

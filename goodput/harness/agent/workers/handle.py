@@ -20,7 +20,7 @@ from goodput.harness.agent.workers.failure_causes import not_survived
 from goodput.harness.protocol import worker as protocol
 from goodput.harness.protocol.imports import ImportRecord
 from goodput.harness.protocol.status_page import Interruption, StatusPage, WorkerState
-from goodput.harness.protocol.worker import DUMP_REQUESTS, DumpRequest, WorkerEvent, WorkerSpec
+from goodput.harness.protocol.worker import DUMP_REQUESTS, DumpRequest, Source, WorkerEvent, WorkerSpec
 from goodput.utils.log import ignoring
 
 _event_decoder: msgspec.json.Decoder[WorkerEvent] = msgspec.json.Decoder(WorkerEvent)
@@ -55,7 +55,8 @@ class WorkerHandle:
         self._is_closed = False
         folder.mkdir(mode=0o700, parents=True)
         self.page = StatusPage.create(folder / protocol.PAGE)
-        self.page.fields.state = WorkerState.REHEARSING if duty.spec.is_rehearsal else WorkerState.TRAINING
+        is_outside = duty.spec.is_rehearsal or duty.spec.is_standby
+        self.page.fields.state = WorkerState.REHEARSING if is_outside else WorkerState.TRAINING
         self._assign(duty)
         for pipe in (protocol.EVENTS, DUMP_REQUESTS):
             os.mkfifo(folder / pipe, 0o600)
@@ -78,6 +79,12 @@ class WorkerHandle:
 
     def unpark(self) -> None:
         self._handed_over = [self.stdout.workers_end, self.stderr.workers_end]
+        self.page.fields.state = WorkerState.LEAVING
+
+    def rehearse_on(self, source: Source) -> None:
+        """For a standby that sleeps in `attach`."""
+        self.spec = msgspec.structs.replace(self.spec, source=source)
+        (self.folder / protocol.SPEC).write_bytes(msgspec.json.encode(self.spec))
         self.page.fields.state = WorkerState.LEAVING
 
     def interrupt(self, how: Interruption) -> None:

@@ -38,7 +38,7 @@ class WorkerLauncher(Protocol):
     async def launch(
         self, workers: Sequence[WorkerHandle], environments: Sequence[Mapping[str, str]], *, cold: bool
     ) -> bool:
-        """For each worker of the node that has no process yet. Returns whether the start was warm."""
+        """For each worker that has no process yet. `environments` is by local rank. Returns whether they are warm."""
 
     def signal(self, worker: WorkerHandle, number: int) -> None:
         """The worker, with its process group."""
@@ -67,11 +67,11 @@ class ChildLauncher:
     async def launch(
         self, workers: Sequence[WorkerHandle], environments: Sequence[Mapping[str, str]], *, cold: bool
     ) -> bool:
-        servers: list[HelperClient | None] = [None] * len(workers)
+        servers: list[HelperClient | None] = [None] * len(environments)
         if self._fork_servers:
             servers = await self._fork_servers.assign(environments, cold=cold)
-        everyone = zip(workers, environments, servers, strict=True)
-        await asyncio.gather(*(self._start(*each) for each in everyone if not each[0].spec.handover))
+        new = [(each, each.spec.local_rank) for each in workers if not each.spec.handover]
+        await asyncio.gather(*(self._start(each, environments[at], servers[at]) for each, at in new))
         return any(servers)
 
     def signal(self, worker: WorkerHandle, number: int) -> None:

@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 
+from msgspec.structs import replace
 from torch.distributed import TCPStore
 
 from goodput.checkpoint.snapshot.buffers import COPY_SLOTS, SnapshotBufferConfig
@@ -25,6 +26,7 @@ from goodput.harness.agent.workers.group import NodeResources, WorkerGroup
 from goodput.harness.agent.workers.handle import WorkerHandle
 from goodput.harness.agent.workers.launchers import ChildLauncher, Guests, WorkerLauncher
 from goodput.harness.agent.workers.pool import WorkerPool
+from goodput.harness.agent.workers.standbys import NodeStandbys
 from goodput.harness.control.context import RunContext
 from goodput.harness.control.network import Interface
 from goodput.harness.process.fork_server.manager import ForkServerManager, ForkServers, PreloadCache
@@ -33,7 +35,8 @@ from goodput.harness.process.processes import Processes
 from goodput.harness.protocol import commands
 from goodput.harness.protocol.imports import PreloadPlan
 from goodput.harness.protocol.reports import GpusDetected, WorkerEventReport
-from goodput.harness.protocol.worker import NotRecoverable, RoleContext, SetUp, Warned
+from goodput.harness.protocol.standbys import StandbyProblem
+from goodput.harness.protocol.worker import NotRecoverable, RoleContext, SetUp, StandbyCalled, Warned
 from goodput.monitors.kernel_log import KernelLog
 from goodput.monitors.signatures import Signatures
 from goodput.store.outbox import outbox, pull, pull_code
@@ -92,6 +95,10 @@ class LocalWorkers:
         self._group: WorkerGroup | None = None
         self._ended: WorkerGroup | None = None
         self._store: TCPStore | None = None
+        self._standbys_store: TCPStore | None = None
+        """Where the standbys for a warm restart meet. It becomes their attempt's."""
+        self._unused_store: TCPStore | None = None
+        """For those of a restart in place, which replay their set-up, but whose torch connects to a store."""
         self._fork_servers: ForkServerManager | None = None
         self._launcher: WorkerLauncher
         processes = None
@@ -126,6 +133,7 @@ class LocalWorkers:
         watched = os.environ if job.replica is None else setup.environment
         self.gpus = NodeGpus(run.node, watched, setup.signatures, lambda: self._workers, reporter.send)
         self._checks = CheckRunner(settings, run.checkpoints.path, setup.tier.path.parent, interface, setup.environment)
+        self._standbys = NodeStandbys(self._resources, self.gpus, lambda: self._workers, reporter.send)
         self._ticking = create_task(self._tick())
 
     @property
@@ -153,16 +161,27 @@ class LocalWorkers:
             setup.log_folder.prepare(environments, command.first_rank), self._snapshots.free_memory(ranks)
         )
         await self._pool.keep_only(lambda each: each.rank in ranks and each.spec.set_up == command.set_up)
-        await self._fetch_set_up(command, ranks)
+        kept = [each.gpu for each in self._pool.parked]
+        asleep = self._standbys.gpu_overhead()
+        if called := self._standbys.call(command.standbys):
+            report(WorkerEventReport(command.attempt, called[0], StandbyCalled()))
+        if command.standbys and command.standbys.store:
+            if not called:
+                gone = NotRecoverable(f"one on {self._resources.run.node} has just ended", ends_attempt=True)
+                report(WorkerEventReport(command.attempt, command.first_rank, gone))
+                run_in_daemon_thread(lambda: logs.tee.stop([]))
+                return True
+            self._store, self._standbys_store = self._standbys_store, None
+        if not all(map(self._pool.has, ranks)):
+            await self._fetch_set_up(command, ranks)
+        if self.gpus.count:
+            await self._pool.until_dropped()
         if not job.has_guests:  # which hold their GPUs already
-            await self.gpus.wait_until_free(self._pool.unkillable, [each.gpu for each in self._pool.parked])
+            await self.gpus.wait_until_free(self._pool.unkillable, kept, asleep)
         self._remake_if_swept()
         run_in_daemon_thread(lambda: prune_logs(self._resources.run.run_dir, command.attempt, command.group_rank))
         self._group = WorkerGroup(self._resources, job, command, environments, logs, self._buffers(workers), report)
         return await self._group.launch()
-
-    async def until_parked(self) -> NotRecoverable | None:
-        return await self._group.until_parked() if self._group else None
 
     async def stop(self, snapshot_step: int | None, keep_within: float | None) -> commands.Survivors | None:
         if group := self._group:
@@ -181,8 +200,16 @@ class LocalWorkers:
     async def handle(self, command: commands.WorkerCommand) -> object:
         pages = {worker.rank: worker.page.fields for worker in self._workers}
         match command:
-            case commands.OpenStore():
-                return await to_daemon_thread(self._open_store)
+            case commands.OpenStore(for_standbys):
+                return await to_daemon_thread(self._open_standbys_store if for_standbys else self._open_store)
+            case commands.MakeStandbys(start):
+                return await self._make_standbys(start)
+            case commands.RehearseStandbys(key, source):
+                return await self._standbys.rehearse(key, source)
+            case commands.RouseStandbys(keys):
+                self._standbys.rouse(keys)
+            case commands.DropStandbys(keys):
+                self._standbys.drop(keys)
             case commands.SetSnapshotInterval(every):
                 for page in pages.values():
                     page.snapshot_every = every
@@ -235,6 +262,7 @@ class LocalWorkers:
 
     def repeat_faults(self) -> None:
         self.gpus.repeat_faults()
+        self._standbys.repeat_report()
 
     def stop_waiting_for_preload(self) -> None:
         if self._fork_servers:
@@ -245,6 +273,8 @@ class LocalWorkers:
         self._ticking.cancel()
         self._resources.compiler_caches.stop()
         self._checks.cancel()
+        self._standbys.drop()
+        await self._pool.until_dropped()
         if not self._group:  # a parked worker that had raised gets to run its exit handlers
             await self._pool.keep_only(lambda _: False)
         await self._launcher.close()
@@ -263,10 +293,22 @@ class LocalWorkers:
             str(tier.path), str(tier.overflow), budget.limit // workers, self._job.slots, copies, budget
         )
 
+    async def _make_standbys(self, start: commands.StartWorkers) -> StandbyProblem | None:
+        config = self._job.config
+        workers = config.nproc_per_node
+        if start.swaps_groups and shares_store(self._setup.environment, config):
+            self._unused_store = self._unused_store or await to_daemon_thread(lambda: self._interface.host_store(0))
+            start = replace(start, master=(self._interface.advertised, self._unused_store.port))
+            await self._fetch_set_up(start, range(start.first_rank, start.first_rank + workers))
+        elif start.swaps_groups:
+            return StandbyProblem("the job's process groups are not on the launcher's store")
+        environments = {i: worker_environment(self._setup.environment, config, start, i) for i in range(workers)}
+        return await self._standbys.make(start, environments, self._buffers(workers))
+
     async def _fetch_set_up(self, command: commands.StartWorkers, ranks: range) -> None:
         """A rehearsal needs the records of these ranks, which another node may have made."""
         run_dir = self._resources.run.run_dir
-        before = self._ended and self._ended.start
+        before = (group := self._group or self._ended) and group.start
         is_own = before and (before.set_up, before.first_rank) == (command.set_up, command.first_rank)
         if (command.is_in_place or command.is_standby) and not is_own:
             with ignoring(OSError):
@@ -290,6 +332,7 @@ class LocalWorkers:
                 self._reporter.send(GpusDetected(self.gpus.count))
             self._setup.kernel_log.poll()
             self._follow_workers()
+            self._standbys.tick()
             self._remake_if_swept()
 
     def _follow_workers(self) -> None:
@@ -325,6 +368,15 @@ class LocalWorkers:
                 return host, free.getsockname()[1]
         except OSError as error:
             raise UsageError(f"cannot listen on {host}:{port} ({error.strerror}); choose another port") from error
+
+    def _open_standbys_store(self) -> commands.Address:
+        interface = self._interface
+        self._standbys_store = None
+        if shares_store(self._setup.environment, self._job.config):
+            self._standbys_store = interface.host_store(0)
+            return interface.advertised, self._standbys_store.port
+        with contextlib.closing(interface.listen()) as free:
+            return interface.advertised, free.getsockname()[1]
 
     def _warn(self, text: str) -> None:
         self._reporter.send(WorkerEventReport(-1, -1, Warned(text)))

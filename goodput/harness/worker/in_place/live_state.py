@@ -32,7 +32,7 @@ class LiveState:
     """The attached objects of a process that goes on after a fault."""
 
     def __init__(self, state: AttachedState) -> None:
-        self._state = state
+        self.state = state
         self._objects = [unmarked(value) for value in state.attached.values()]
         self._loaders = state.loaders
         self._as_restored = state.hyperparameters.read()
@@ -44,7 +44,7 @@ class LiveState:
         """The attributes of each schedule and stage before its first step."""
 
     def loop_begins(self, step: int) -> None:
-        if self._as_restored and self._state.hyperparameters.read() != self._as_restored:
+        if self._as_restored and self.state.hyperparameters.read() != self._as_restored:
             self._overridden_at = step
         self._as_restored = {}
         if self._pipelines is None:
@@ -67,7 +67,7 @@ class LiveState:
         if any(map(torch_private.is_fsdp1, self._wrappers)):
             return "FSDP1 cannot leave a step half done; fully_shard can"
         for entry in self._loaders:
-            if entry.tracked.reads_ahead and not keeps_a_batch(self._state.attached):
+            if entry.tracked.reads_ahead and not keeps_a_batch(self.state.attached):
                 return f"the loop holds a batch of {entry.name} from one step to the next, and not in an attached dict"
         variables = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
         known = {id(each) for each in (*self._objects, steps, *(entry.tracked for entry in self._loaders))}
@@ -79,7 +79,7 @@ class LiveState:
 
     def discard_step(self) -> None:
         """Forget all that an unfinished step has left."""
-        self._state.gradients.forget_step()
+        self.state.gradients.forget_step()
         torch_private.forget_cached_save_plans()
         # A replacement has yet to learn its neighbours' shapes, so every stage must tell them again.
         for part, attributes in (self._pipelines or {}).items():
@@ -112,7 +112,7 @@ class LiveState:
             if is_held and not entry.tracked.pending:
                 raise CannotRejoinError(f"{entry.name} is being iterated, and was not at step {step}")
             entry.tracked.pass_over_ahead()
-        self._state.generators.rewind()
+        self.state.generators.rewind()
         return step
 
 

@@ -21,7 +21,7 @@ from goodput import torch_private
 from goodput.errors import GoodputError
 from goodput.harness.protocol.status_page import Interrupted, Interruption, WorkerState
 from goodput.harness.protocol.worker import NotRecoverable, Parked, Warned
-from goodput.harness.worker import loop_shapes, raised
+from goodput.harness.worker import loop_shapes, raised, standby
 from goodput.harness.worker.agent_client import AgentClient
 from goodput.harness.worker.hooks import Step, StepHook
 from goodput.harness.worker.in_place.groups import ProcessGroups
@@ -172,6 +172,8 @@ class Recovery(StepHook):
             return False
         if not isinstance(error, Exception | Interrupted) or isinstance(error, GoodputError):
             return False
+        if self._client.spec.is_standby and isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return False
         if self._is_newcomer:  # made-up answers need not make sense to the script
             logger.debug("the rehearsal ends early", exc_info=error)
             self._cut_short = f", after a rehearsal that ended in {type(error).__name__}"
@@ -188,7 +190,8 @@ class Recovery(StepHook):
         self._fields.state = WorkerState.LEAVING
         self._fields.recoverable = True
         if self._client.spec.is_standby:
-            self.park(Interrupted())
+            self._live.discard_step()
+            standby.sleep(self._client, self._live.state)
 
     def park(self, error: BaseException) -> None:
         """Leave the attempt, and wait for the next. Raises `error` if this process is not to be in that."""
@@ -231,7 +234,8 @@ class Recovery(StepHook):
 
     def give_up(self, reason: str) -> NoReturn:
         """Have the whole job restart warm. The script must not be able to catch this."""
-        self._client.send(NotRecoverable(reason, ends_attempt=True, is_replay=self._is_newcomer))
+        is_replay = self._is_newcomer and not self._fields.is_called  # a standby may only have been made too long ago
+        self._client.send(NotRecoverable(reason, ends_attempt=True, is_replay=is_replay))
         os._exit(1)
 
     @property

@@ -15,7 +15,7 @@ from goodput.errors import EXIT_STOPPED
 from goodput.harness.protocol import worker as protocol
 from goodput.harness.protocol.imports import environment_changes, stale_variable
 from goodput.harness.protocol.worker import PreloadStale
-from goodput.harness.worker import exit_status, in_place, raised
+from goodput.harness.worker import exit_status, in_place, raised, standby
 from goodput.harness.worker.agent_client import AgentClient, agent_client
 from goodput.harness.worker.startup import nested_launchers
 from goodput.harness.worker.startup.loggers import Loggers
@@ -51,6 +51,9 @@ def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], b
         _note_failure(agent, error)
         raised.show(error, agent.spec.log if os.getpid() == agent.pid else None)
         sys.exit(1)
+    finally:
+        if agent.spec.is_standby and os.getpid() == agent.pid:  # its exit handlers might upload, or close a live run
+            os._exit(1)
 
 
 def _run_program(agent: AgentClient, program: Program) -> None:
@@ -126,6 +129,10 @@ def _observe(agent: AgentClient, launch: Mapping[str, str], matters: Callable[[s
     sys.meta_path.insert(0, tracer)
     if not is_actor:  # whose script is Ray's, and which may never take a step
         agent.when_ready(on_ready)
+    if agent.spec.is_standby:
+        standby.begin(agent)
+        agent.when_called(lambda: start_sampling(agent))
+    elif not is_actor:
         start_sampling(agent)
     hook_torch()
     Loggers(agent).watch()

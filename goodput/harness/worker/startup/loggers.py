@@ -27,6 +27,7 @@ import msgspec
 
 from goodput.harness.protocol.worker import FromMemory, Warned, WorkerSpec
 from goodput.harness.worker.agent_client import AgentClient
+from goodput.harness.worker.standby import loggers as standby
 from goodput.store.base import Store
 from goodput.store.location import locate
 from goodput.store.run_dir import RunDir
@@ -171,6 +172,11 @@ class Loggers:
         after_import("wandb", self._resume_wandb)
         after_import("mlflow.tracking.client", self._resume_mlflow)
         after_import("torch.utils.tensorboard.writer", self._resume_tensorboard)
+        if self._spec.is_standby:
+            self._client.when_called(self._called)
+
+    def _called(self) -> None:
+        self._spec = self._client.spec
 
     def _needs_new_run(self) -> str | None:
         has_gone_back = self._curves and self._client.spec.rollbacks != self._spec.rollbacks
@@ -188,6 +194,8 @@ class Loggers:
         """Copy what is logged from now on. `draw` is first given the points that a rollback has kept."""
         spec = self._spec
         store = RunDir(locate(self._spec.run_dir)).store
+        if spec.is_standby:
+            self._client.when_called(functools.partial(self._follow, run_id, identity, None))
         if spec.is_replica or spec.is_standby or run_id in self._curves:
             return
         curve = Curve(store, identity, spec.attempt, _first_step(spec))
@@ -210,6 +218,9 @@ class Loggers:
 
         @functools.wraps(original)
         def init(*args: Any, **kwargs: Any) -> Any:
+            if self._spec.is_standby:
+                disabled = original(*args, **kwargs | {"mode": "disabled"})
+                return standby.WandbRun(self._client, disabled, functools.partial(init, *args, **kwargs))
             if wandb.run or _has_chosen_a_run(kwargs):
                 return original(*args, **kwargs)
             identity = self._identity("wandb")
@@ -308,6 +319,8 @@ class Loggers:
         kind.log_batch = log_new
         kind.log_param = log_if_new
         kind.log_metric = log_and_note
+        if self._spec.is_standby:
+            standby.mute_mlflow(self._client)
 
     def _resume_tensorboard(self) -> None:
         """To TensorBoard, a run is a folder."""
@@ -321,6 +334,8 @@ class Loggers:
             original(writer, log_dir if first == folder and log_dir else first, comment, *more, **kwargs)
 
         kind.__init__ = start
+        if self._spec.is_standby:
+            standby.mute_tensorboard(self._client)
 
     def _first_folder(self, folder: str) -> str:
         if (pattern := _OF_THIS_START.sub("*", folder.replace(socket.gethostname(), "host"))).count("*") == 0:

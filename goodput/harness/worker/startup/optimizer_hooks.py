@@ -72,7 +72,7 @@ class OptimizerSteps:
 
     def _is_needed(self) -> bool:
         """With state to restore, the script is going to attach, and its steps until then are set-up."""
-        return not self._agent.attached and self._agent.spec.source is None and os.getpid() == self._agent.pid
+        return not self._agent.attached and not self._agent.spec.will_restore and os.getpid() == self._agent.pid
 
     def _mark_steps_hidden(self) -> None:
         """The steps go on inside a compiled graph, and their silence must not be taken for a hang."""

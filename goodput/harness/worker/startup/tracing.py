@@ -149,5 +149,4 @@ def _sample(client: AgentClient) -> None:
         seconds[part] += 0.0 if client.page.fields.state == WorkerState.PARKED else now - last
         if (last := now) > began + _LONGEST:
             return
-    is_current = client.spec.handover is None  # else it was a standby, and did all this while the job trained
-    client.send(StartProfile(dict(seconds) if is_current else {}))
+    client.send(StartProfile(dict(seconds)))
