@@ -19,7 +19,7 @@ WIDTH, LENGTH, WORDS = 64, 32, 256
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
-parser.add_argument("--saving", choices=["own", "goodput", "nvrx"], required=True)
+parser.add_argument("--saving", choices=["none", "own", "goodput", "nvrx"], required=True)
 parser.add_argument("--steps", type=int, default=10**9)
 args = parser.parse_args()
 faults: list[int] = []
@@ -81,15 +81,27 @@ def with_own_checkpoints(start: int = 0) -> None:
     for step in range(first, args.steps):
         train(model)
         tell(step, start)
-        if dist.get_rank() == 0 and (step + 1) % 50 == 0:
+        if args.saving != "none" and dist.get_rank() == 0 and (step + 1) % 50 == 0:
             torch.save((step + 1, network.state_dict(), optimizer.state_dict()), checkpoint.with_suffix(".tmp"))
             checkpoint.with_suffix(".tmp").rename(checkpoint)
+
+
+def note_tensors(model: nn.parallel.DistributedDataParallel) -> None:
+    """The bytes of all this process's tensors, as a share of those of the weights and AdamW's two moments."""
+    from goodput import torch_private
+
+    tensors = [each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
+    storages = [each.untyped_storage() for each in (*tensors, *torch_private.bucket_buffers(model))]
+    held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+    (note := args.folder / "tensors.tmp").write_text(str(held / (3 * sum(p.nbytes for p in network.parameters()))))
+    note.rename(args.folder / "tensors")
 
 
 def with_goodput() -> None:
     import goodput
 
     model = nn.parallel.DistributedDataParallel(network)
+    signal.signal(signal.SIGPROF, lambda *_: note_tensors(model))
     run = goodput.attach({"model": model, "optimizer": optimizer})
     for step in run.steps(args.steps):
         with run.recoverable():
@@ -103,10 +115,11 @@ def with_nvrx() -> None:
     from nvidia_resiliency_ext import inprocess  # type: ignore[import-not-found]
 
     rank, port = int(os.environ["RANK"]), int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore("127.0.0.1", port + 2, 2, rank == 0, multi_tenant=True)
+    store = dist.TCPStore("127.0.0.1", port + 2, None, rank == 0, multi_tenant=True)
 
     def attempt(wrapper: Any = None) -> None:
-        dist.init_process_group("gloo", store=dist.PrefixStore(str(wrapper.iteration), store), rank=rank, world_size=2)
+        own = dist.PrefixStore(str(wrapper.iteration), store)
+        dist.init_process_group("gloo", store=own, rank=int(os.environ["RANK"]), world_size=2)
         try:
             with_own_checkpoints(wrapper.iteration)
         except BaseException as error:
@@ -119,9 +132,13 @@ def with_nvrx() -> None:
         f"{name}_interval": timedelta(seconds=0.02)
         for name in ("monitor_thread", "monitor_process", "progress_watchdog")
     }
+    options: dict[str, Any] = {"store_kwargs": {"port": port + 1}, "last_call_wait": timedelta(seconds=0.001), **polls}
+    if os.environ["WORLD_SIZE"] != "2":  # the others have set up, and are idle until a rank dies
+        ranks = inprocess.rank_assignment
+        options["rank_assignment"] = inprocess.Compose(ranks.MaxActiveWorldSize(2), ranks.ShiftRanks())
     gc.collect()
     gc.freeze()
-    inprocess.Wrapper(store_kwargs={"port": port + 1}, last_call_wait=timedelta(seconds=0.001), **polls)(attempt)()
+    inprocess.Wrapper(**options)(attempt)()
 
 
 if args.saving == "nvrx":

@@ -67,7 +67,7 @@ def on_one_node(launcher: str, saving: str, faults: list[str], *flags: str) -> d
 
 
 @contextlib.contextmanager
-def under_nvrx() -> Iterator[Launch]:
+def under_nvrx(spares: int = 0) -> Iterator[Launch]:
     """Its wheel is for Python 3.12, but all that is used here is plain Python."""
     if not (_NVRX / "nvidia_resiliency_ext").exists():
         pip = [sys.executable, "-m", "pip", "--quiet"]
@@ -80,12 +80,12 @@ def under_nvrx() -> Iterator[Launch]:
             packed.extractall(_NVRX)
     with tempfile.TemporaryDirectory() as name, contextlib.closing(Launch(Path(name))) as job:
         common = {
-            "WORLD_SIZE": "2",
+            "WORLD_SIZE": str(2 + spares),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "PYTHONPATH": str(_NVRX),
         }
-        for rank in "01":
+        for rank in map(str, range(2 + spares)):
             job.start(
                 [sys.executable, Path(__file__).with_name(_SCRIPT), name, "--saving=nvrx"], common | {"RANK": rank}
             )
@@ -107,10 +107,11 @@ def nvrx() -> float:
 
 
 @contextlib.contextmanager
-def with_spares() -> Iterator[tuple[Launch, RunDir]]:
+def with_spares(*more: str) -> Iterator[tuple[Launch, RunDir]]:
     """Two nodes of one rank, and two spares whose compiler caches are empty file systems of their own."""
     with tempfile.TemporaryDirectory() as name, contextlib.closing(Launch(folder := Path(name))) as job:
         flags = ["--restart=in-place", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        flags += more
         cache = default_folders({})["TORCHINDUCTOR_CACHE_DIR"]
         empty_cache = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o mode=700 none "$0" && exec "$@"', cache]
         for node in range(4):

@@ -63,15 +63,15 @@ def under_kills(peer: str) -> Cells:
             seconds = RunDir(job.folder / "run").read_accounting().seconds()
             training = sum(seconds.values()) - seconds["startup"] - seconds["waiting"] - seconds["other"]
             # From outside, a kept step's length includes all that it waited for.
-            in_kept_steps = sum(seconds[category] for category in ("productive", "data", "checkpoint", "straggler"))
-            own = f" (its report: {in_kept_steps / training:.1%}, or {seconds['productive'] / training:.1%} productive)"
+            in_steps = sum(seconds[category] for category in ("productive", "data", "checkpoint", "straggler"))
+            own = f" (its report: {in_steps / training:.1%}, or {seconds['productive'] / training:.1%} productive)"
     recoveries, lost = [], []
     for at, pid in kills:
         before = [step for step in steps if step.at < at]
         if back := next((s for s in steps if s.at > at and s.pid not in {each.pid for each in before} | {pid}), None):
             recoveries.append(back.at - at)
             lost.append(max(before[-1].number + 1 - back.number, 0))
-    kept, seconds_kept = _kept(steps, [at for at, _ in kills])
+    kept, seconds_kept = in_kept_steps(steps, [at for at, _ in kills])
     return {
         "SIGKILL to the next step at full strength": f"{median(recoveries):.2f} s",
         "Steps lost in a crash": f"{mean(lost):.1f}",
@@ -80,7 +80,7 @@ def under_kills(peer: str) -> Cells:
     }
 
 
-def _kept(steps: Sequence[Step], kills: Sequence[float]) -> tuple[int, float]:
+def in_kept_steps(steps: Sequence[Step], kills: Sequence[float]) -> tuple[int, float]:
     """Over both ranks. A step that follows a start, or spans a kill, counts for a usual one's time."""
     lengths: dict[int, dict[int, float | None]] = defaultdict(dict)
     for rank in (0, 1):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import gpu
-from benchmarks.gpu import compute, faults, frameworks, snapshots
+from benchmarks.gpu import compute, faults, frameworks, snapshots, standbys
 from benchmarks.gpu.table import Options, row
 from benchmarks.outside import print_table
 from goodput.drill.faults import signal_tree
@@ -27,6 +27,7 @@ _PARTS: dict[str, tuple[Callable[[Options], None], int]] = {
     "bandwidth": (snapshots.bandwidth, 20),
     "overlap": (snapshots.overlap, 30),
     "kill": (snapshots.kill, 35),
+    "standbys": (standbys.standbys, 70),
     "mfu": (compute.mfu, 30),
     "kernels": (compute.kernel_rates, 25),
     "launcher": (compute.launcher, 25),

@@ -61,6 +61,7 @@ class Job:
         self.args = args
         self.device = connect()
         self.rank = dist.get_rank()
+        self.free_at_first = 0
         self.width = 1024 if self.device.type == "cuda" else 32
         torch.manual_seed(self.rank if args.layout == "pipeline" else 0)
         blocks = [nn.Sequential(nn.Linear(self.width, self.width), nn.GELU(), nn.Dropout(0.1)) for _ in range(3)]
@@ -83,13 +84,34 @@ class Job:
             matrix, end = torch.ones(4 * self.width, 4 * self.width, device=self.device), time.monotonic()
             while time.monotonic() < end + self.args.validate:
                 (matrix @ matrix)[0, 0].item()
-        for fault, place in FAULTS.items() if self.args.faults else ():
-            if (step, self.rank) == place and not (note := self.args.folder / fault).exists():
+        if (step, self.rank) == (1, FAULTS["kill"][1]):
+            self.free_at_first = self.free_memory()
+        for fault in () if self.args.faults is None else self.args.faults or FAULTS:
+            if (step, self.rank) == FAULTS[fault] and not (note := self.args.folder / fault).exists():
+                if self.args.awaits_standbys:
+                    self.await_standbys()
                 note.write_text(str(time.monotonic()))
                 if fault == "kill":
                     os.kill(os.getpid(), signal.SIGKILL)
                 time.sleep(3600 if fault == "hang" else 0)
                 raise RuntimeError("an injected fault")
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
+
+    def await_standbys(self) -> None:
+        """Until they have slept for two seconds, and so have rehearsed too. It notes what each holds of the GPU."""
+        from goodput.store.run_dir import RunDir
+        from goodput.store.status import read_cluster_status
+
+        since = time.monotonic()
+        while time.monotonic() < since + 2:
+            time.sleep(0.1)
+            if sum(map(len, read_cluster_status(RunDir(self.args.folder / "run")).standbys.values())) < 2:
+                since = time.monotonic()
+        if self.device.type == "cuda":
+            on_this_gpu = 2 if torch.cuda.device_count() == 1 else 1
+            (self.args.folder / "sleepers").write_text(str((self.free_at_first - self.free_memory()) // on_this_gpu))
 
     def with_goodput(self) -> None:
         import goodput
@@ -128,7 +150,8 @@ if __name__ == "__main__":
     parser.add_argument("--saving", choices=["own", "goodput"], required=True)
     parser.add_argument("--layout", default="ddp")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--faults", action="store_true")
+    parser.add_argument("--faults", nargs="*", help=f"by default all: {', '.join(FAULTS)}")
+    parser.add_argument("--awaits-standbys", action="store_true", help="before each fault")
     parser.add_argument("--timeout", type=int, help="of a step, with its own checkpoints")
     parser.add_argument("--validate", type=float, help="seconds for which rank 0 computes alone, once")
     job = Job(parser.parse_args())

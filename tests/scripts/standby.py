@@ -20,6 +20,8 @@ parser.add_argument("--steps", type=int, default=10**9)
 parser.add_argument("--layout", choices=["ddp", "fsdp"], default="ddp")
 parser.add_argument("--width", type=int, default=64)
 parser.add_argument("--compile", action="store_true")
+parser.add_argument("--counts-epochs", action="store_true")
+parser.add_argument("--uses-epoch", action="store_true", help="for more than the sampler")
 parser.add_argument("--pause", type=float, default=0.03, help="in each step")
 parser.add_argument("--set-up", default="", help="code to run before attach")
 parser.add_argument("--each-step", default="", help="code to run after each step")
@@ -48,7 +50,7 @@ def digest():
 def epochs():
     for epoch in range(run.step // len(loader), 10**9):
         loader.sampler.set_epoch(epoch)
-        yield from loader
+        yield from (batch + epoch % 3 * args.uses_epoch for batch in loader)
 
 
 note("began")
@@ -74,7 +76,8 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)
 exec(args.set_up)
 run = goodput.attach({"model": model, "optimizer": optimizer, "data": loader})
 
-batches = epochs()
+note("attached", step=run.step)
+batches = epochs() if args.counts_epochs else run.batches(loader)
 for step in run.steps(args.steps):
     with run.recoverable():
         loss = (model(next(batches)) - 1).square().mean()

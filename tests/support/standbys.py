@@ -5,6 +5,7 @@ import signal
 
 import psutil
 
+from goodput.ledger.log_names import agent_log
 from goodput.store.run_dir import RunDir
 from goodput.store.status import read_cluster_status
 from tests.support.jobs import SCRIPTS, Lab
@@ -44,9 +45,11 @@ class StandbyJob:
         """With restarts in place a standby sleeps twice, so this waits until the leader has nothing more to ask."""
 
         def are_ready():
-            log = "".join(path.read_text() for path in self.lab.run_dir.glob("logs/agent*.log"))
-            newest = [line for line in log.splitlines() if "StandbysChanged" in line][-1:]
-            is_done = newest and "can_rehearse=True" not in newest[0]
+            is_done = True
+            for node in self.covered():
+                lines = (self.lab.run_dir / agent_log(node)).read_text().splitlines()
+                newest = [line for line in lines if "StandbysChanged" in line][-1:]
+                is_done &= bool(newest) and "can_rehearse=True" not in newest[0]
             return is_done and sum(map(len, self.covered().values())) == len(self.sleepers()) == count
 
         self.until(are_ready, f"{count} standbys")

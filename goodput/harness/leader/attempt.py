@@ -80,6 +80,10 @@ class Attempt:
         self.has_kept_workers = False
         self.urls: dict[str, str] = {}
         """Of the roles that the workers name. Set it before `start`."""
+        self.counts_for_itself = False
+        """See `worker.Recoverable`."""
+        self.later_loops = 0
+        """How often a rank has begun another loop over `run.steps`."""
         self.mixed_code = ""
         """What differs, if the ranks do not run the same code."""
         self._sources: dict[str, tuple[str, str]] = {}
@@ -412,7 +416,8 @@ class Attempt:
                 self._log.note(event)
             case worker.StandbyCalled():
                 self._has_standby = True
-            case worker.Recoverable():
+            case worker.Recoverable(counts_for_itself):
+                self.counts_for_itself |= counts_for_itself
                 self._recoverable_nodes.add(agent.name)
             case worker.NoFreeSlot():
                 self._checkpoints.make_room(rank, event)
@@ -424,6 +429,7 @@ class Attempt:
                 self._left_at = self._left_at if step is None else step
                 self.phase = AttemptPhase.FINISHED
             case worker.LoopResumed():
+                self.later_loops += 1
                 self._left_at = None
                 self.phase = AttemptPhase.RUNNING
             case worker.NotRecoverable(ends_attempt=True):

@@ -44,6 +44,8 @@ class Standbys:
         self._roused: dict[str, list[StandbyKey]] = {}
         self._held: tuple[Attempt, FromMemory | None, contextlib.ExitStack] | None = None
         self._readers = 0
+        self._loop = 0, 0
+        """The attempt, and its loop, that standbys have last been kept for."""
 
     def changed(self, node: str, ready: list[ReadyStandbys]) -> None:
         self.ready[node] = ready
@@ -64,6 +66,9 @@ class Standbys:
             self._making[_ALL_NODES] = None, create_task(self._make_together(attempt))
 
     def keep_for_restart_in_place(self, attempt: Attempt, suspects: Sequence[str]) -> None:
+        if attempt.later_loops and self._loop != (attempt.number, attempt.later_loops):
+            self._loop = attempt.number, attempt.later_loops
+            self._drop_all_but(lambda *_: False)  # they sleep in a loop that is over
         keys = self.drop_stale(attempt)
         for node, key in keys.items():
             if self._is_free(node) and standby_plan.needs_work(standby_plan.find(self.ready, node, key)):
@@ -134,7 +139,7 @@ class Standbys:
     async def _make_alone(self, attempt: Attempt, start: commands.StartWorkers, node: str, *, is_urgent: bool) -> None:
         key = start.standbys
         assert key is not None
-        problem = await self._ask(node, commands.MakeStandbys(start), key)
+        problem = await self._ask(node, commands.MakeStandbys(start, not attempt.counts_for_itself), key)
         found = standby_plan.find(self.ready, node, key)
         if problem is None and found and found.can_rehearse and not attempt.has_ended:
             with self._snapshot(attempt) as source:

@@ -193,6 +193,7 @@ class AttachedLoaders(StepHook):
 
     def batches(self, loader: Any) -> Iterator[Any]:
         for tracked in (entry.tracked for entry in self._state.loaders if entry.value is loader):
+            tracked.expects_next_epoch = lambda: False  # whatever the script has worked out from `run.step`
             return EndlessBatches(loader, lambda: set_epoch(loader, tracked.passes))  # noqa: B023
         if is_prepared_loader(loader) and any(each is loader for each in map(unmarked, self._state.attached.values())):
             return EndlessBatches(loader, lambda: None)  # it counts its own epochs

@@ -209,7 +209,8 @@ class WorkerGroup:
                 self._node.fork_servers.learn(local_rank, worker.read_imports())
         if not self._is_recoverable and all(each.page.fields.recoverable for each in self.workers):
             self._is_recoverable = True
-            self._report(WorkerEventReport(self.start.attempt, self.start.first_rank, Recoverable()))
+            event = Recoverable(any(each.page.fields.counts_for_itself for each in self.workers))
+            self._report(WorkerEventReport(self.start.attempt, self.start.first_rank, event))
         rows = self._aggregator.drain(now)
         # After the rows, so that a step's fingerprint reaches the leader no later than the step.
         records = b"".join(worker.page.read_fingerprints(unfinished=now == math.inf) for worker in self.workers)

@@ -202,8 +202,8 @@ class LocalWorkers:
         match command:
             case commands.OpenStore(for_standbys):
                 return await to_daemon_thread(self._open_standbys_store if for_standbys else self._open_store)
-            case commands.MakeStandbys(start):
-                return await self._make_standbys(start)
+            case commands.MakeStandbys(start, may_rehearse):
+                return await self._make_standbys(start, may_rehearse)
             case commands.RehearseStandbys(key, source):
                 return await self._standbys.rehearse(key, source)
             case commands.RouseStandbys(keys):
@@ -293,7 +293,7 @@ class LocalWorkers:
             str(tier.path), str(tier.overflow), budget.limit // workers, self._job.slots, copies, budget
         )
 
-    async def _make_standbys(self, start: commands.StartWorkers) -> StandbyProblem | None:
+    async def _make_standbys(self, start: commands.StartWorkers, may_rehearse: bool) -> StandbyProblem | None:
         config = self._job.config
         workers = config.nproc_per_node
         if start.swaps_groups and shares_store(self._setup.environment, config):
@@ -303,7 +303,7 @@ class LocalWorkers:
         elif start.swaps_groups:
             return StandbyProblem("the job's process groups are not on the launcher's store")
         environments = {i: worker_environment(self._setup.environment, config, start, i) for i in range(workers)}
-        return await self._standbys.make(start, environments, self._buffers(workers))
+        return await self._standbys.make(start, environments, self._buffers(workers), may_rehearse)
 
     async def _fetch_set_up(self, command: commands.StartWorkers, ranks: range) -> None:
         """A rehearsal needs the records of these ranks, which another node may have made."""

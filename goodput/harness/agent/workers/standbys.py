@@ -36,6 +36,7 @@ class _StandbySet:
     """The standbys of one key."""
 
     key: StandbyKey
+    may_rehearse: bool
     workers: dict[int, WorkerHandle] = field(default_factory=dict)
     """By rank."""
     problem: StandbyProblem | None = None
@@ -44,7 +45,7 @@ class _StandbySet:
     @property
     def unrehearsed(self) -> list[WorkerHandle]:
         asleep = (each for each in self.workers.values() if each.is_parked)
-        return [each for each in asleep if self.key.set_up and each.spec.source is None]
+        return [each for each in asleep if self.may_rehearse and each.spec.source is None]
 
 
 class NodeStandbys:
@@ -65,11 +66,11 @@ class NodeStandbys:
         """The most private memory that a standby has been seen to have, for a node that has no worker to go by."""
 
     async def make(
-        self, start: StartWorkers, environments: Environments, buffers: SnapshotBufferConfig
+        self, start: StartWorkers, environments: Environments, buffers: SnapshotBufferConfig, may_rehearse: bool
     ) -> StandbyProblem | None:
         """Start those that the key lacks, and wait until they sleep in `attach`."""
         assert start.standbys is not None
-        made = self._sets.setdefault(start.standbys, _StandbySet(start.standbys))
+        made = self._sets.setdefault(start.standbys, _StandbySet(start.standbys, may_rehearse))
         made.problem = None
         if self._node.fork_servers:
             await self._node.fork_servers.caught_up()

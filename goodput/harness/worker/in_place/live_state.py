@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import gc
 import io
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from goodput.checkpoint.state.handler import unmarked
 from goodput.harness.worker.loop_shapes import keeps_a_batch
 
 _DEPTH = 6  # of wrappers around a loader's iterator, such as enumerate and a generator
+_COUNTERS = (type(iter(range(0))), itertools.count, enumerate, itertools.islice)
 
 
 class CannotRejoinError(Exception):
@@ -69,13 +71,20 @@ class LiveState:
         for entry in self._loaders:
             if entry.tracked.reads_ahead and not keeps_a_batch(self.state.attached):
                 return f"the loop holds a batch of {entry.name} from one step to the next, and not in an attached dict"
-        variables = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
-        known = {id(each) for each in (*self._objects, steps, *(entry.tracked for entry in self._loaders))}
-        for name, value in variables.items():
-            is_iterator = issubclass(type(value), Iterator) and not isinstance(value, io.IOBase)
-            if is_iterator and not _wraps(value, known):
+        for name, value in _iterators(loop).items():
+            if not _wraps(value, self._known(steps)):
                 return f"the loop has an iterator, {name}, that draws on nothing attached, and so cannot go back"
         return None
+
+    def counts_for_itself(self, loop: FrameType, steps: object) -> bool:
+        """Whether the loop has an iterator with a count of its own, as a generator of epochs has.
+
+        In a standby that has rehearsed, that count would stay where it was while the job trains on.
+        """
+        return any(_counts(each, self._known(steps)) for each in _iterators(loop).values())
+
+    def _known(self, steps: object) -> set[int]:
+        return {id(each) for each in (*self._objects, steps, *(entry.tracked for entry in self._loaders))}
 
     def discard_step(self) -> None:
         """Forget all that an unfinished step has left."""
@@ -127,6 +136,25 @@ def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
         name: copy.copy(value) if isinstance(value, dict | list | set) or dataclasses.is_dataclass(value) else value
         for name, value in attributes.items()
     }
+
+
+def _iterators(loop: FrameType) -> dict[str, Iterator[Any]]:
+    variables = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
+    found = {name: value for name, value in variables.items() if issubclass(type(value), Iterator)}
+    return {name: value for name, value in found.items() if not isinstance(value, io.IOBase)}
+
+
+def _counts(iterator: Any, known: set[int], depth: int = _DEPTH) -> bool:
+    frame = iterator.gi_frame if type(iterator) is GeneratorType else None
+    module = frame.f_globals.get("__name__", "") if frame else type(iterator).__module__
+    if id(iterator) in known or module.startswith("goodput.") or not depth:
+        return False
+    variables = frame.f_locals if frame else getattr(iterator, "__dict__", {})
+    if type(iterator) in _COUNTERS or any(type(value) is int and name != "_" for name, value in variables.items()):
+        return True
+    held = [*gc.get_referents(iterator), *variables.values()]
+    held += [item for each in held if type(each) is tuple for item in each]  # as `zip` and `map` keep theirs
+    return any(_counts(each, known, depth - 1) for each in held if issubclass(type(each), Iterator))
 
 
 def _wraps(iterator: Any, known: set[int]) -> bool:

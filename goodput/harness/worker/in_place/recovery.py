@@ -291,6 +291,7 @@ class Recovery(StepHook):
             problem = "its default process group is not gloo's or NCCL's on the launcher's own store"
         else:
             problem = self._live.problem(loop, self._steps())
+            self._fields.counts_for_itself = self._live.counts_for_itself(loop, self._steps())
         if problem:
             self._cannot_recover(problem)
         elif self.groups.uses_nccl and (mode := os.environ.get(_WATCHDOG, "3")) != "0":

@@ -29,7 +29,7 @@ from goodput.utils.threads import run_in_daemon_thread
 if TYPE_CHECKING:
     from goodput.checkpoint.state.attached import AttachedState
 
-_POLL = 0.002  # the agent stops the process while it sleeps
+_LONGEST_POLL = 0.05
 _FIRST_TO_BE_KILLED = "1000"
 
 
@@ -82,8 +82,11 @@ def sleep_in_attach(client: AgentClient, state: "AttachedState") -> None:
 
 
 def _wait(condition: Callable[[], object]) -> None:
+    """The agent stops the process after a few rounds, so it is still polling fast when it is continued."""
+    pause = 0.001
     while not condition():
-        time.sleep(_POLL)
+        time.sleep(pause)
+        pause = min(1.02 * pause, _LONGEST_POLL)
 
 
 def refuse(client: AgentClient, reason: str) -> NoReturn:
