@@ -1,7 +1,7 @@
 """Which standbys an attempt can use, and which are to be made next. Pure."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from goodput.config.job import Job
 from goodput.harness.protocol.commands import Address, StartWorkers
@@ -43,10 +43,6 @@ def are_all_ready(ready: Ready, keys: Mapping[str, StandbyKey | None]) -> bool:
     return all((found := find(ready, node, key)) and found.is_whole for node, key in keys.items())
 
 
-def needs_work(found: ReadyStandbys | None) -> bool:
-    return found is None or not found.is_whole or found.can_rehearse
-
-
 def order_of_cover(nodes: Sequence[str], suspects: Iterable[str]) -> list[str]:
     """The active nodes, in the order in which spares prepare for them."""
     active = set(nodes)
@@ -70,5 +66,7 @@ class Setbacks:
         return not self.is_final and time >= self.retry_at
 
     def after(self, problem: StandbyProblem, time: float) -> "Setbacks":
+        if not problem.reason:
+            return replace(self, retry_at=time + 1.0)
         pause = min(2.0 ** min(self.tries, 10), _LONGEST_PAUSE)
         return Setbacks(self.tries + 1, self.failures + (not problem.may_pass), time + pause)

@@ -19,7 +19,7 @@ from goodput.utils.console import format_ranks, say
 
 _ALL_NODES = ""
 _UNANSWERED = StandbyProblem("", may_pass=True)
-_NO_SNAPSHOT = StandbyProblem("", may_pass=True)
+_NO_SNAPSHOT = StandbyProblem("the ranks cannot spare a snapshot", may_pass=True, are_kept=True)
 
 
 class Standbys:
@@ -41,6 +41,7 @@ class Standbys:
         self._making: dict[str, tuple[StandbyKey | None, asyncio.Task[None]]] = {}
         """By the node that is at it. For a warm restart, all nodes are."""
         self._setbacks: dict[str, Setbacks] = defaultdict(Setbacks)
+        self._rehearsal_setbacks: dict[str, Setbacks] = defaultdict(Setbacks)
         self._roused: dict[str, list[StandbyKey]] = {}
         self._held: tuple[Attempt, FromMemory | None, contextlib.ExitStack] | None = None
         self._readers = 0
@@ -71,7 +72,7 @@ class Standbys:
             self._drop_all_but(lambda *_: False)  # they sleep in a loop that is over
         keys = self.drop_stale(attempt)
         for node, key in keys.items():
-            if self._is_free(node) and standby_plan.needs_work(standby_plan.find(self.ready, node, key)):
+            if self._is_free(node) and self._needs_work(node, key):
                 self._begin(attempt, node, node)
         spares = self._pool.spares()
         holders = {each.key: spare for spare in spares for each in self.ready.get(spare, ())}
@@ -81,8 +82,7 @@ class Standbys:
             unfinished = (
                 node
                 for node in order
-                if holders.get(keys[node], spare) == spare
-                and standby_plan.needs_work(standby_plan.find(self.ready, spare, keys[node]))
+                if holders.get(keys[node], spare) == spare and self._needs_work(spare, keys[node])
             )
             if chosen := next(unfinished, None):
                 holders[keys[chosen]] = spare
@@ -108,15 +108,22 @@ class Standbys:
     def prepare(self, attempt: Attempt, node: str, spares: Sequence[str]) -> "asyncio.Task[None] | None":
         """Have a spare get ready for this node at once. None if one is ready."""
         key = attempt.standby_command(node).standbys
-        if not all(standby_plan.needs_work(standby_plan.find(self.ready, spare, key)) for spare in spares):
+        if not all(self._needs_work(spare, key) for spare in spares):
             return None
         for spare in filter(self._is_busy, spares):
             if self._making[spare][0] == key:
                 return self._making[spare][1]
         if self._is_busy(spares[0]) and (other := self._making[spares[0]][0]):
             self._agents.send(spares[:1], commands.DropStandbys([other]))
+        elif self._setbacks[spares[0]].tries and (others := self.ready.get(spares[0])):  # it may be full
+            self._agents.send(spares[:1], commands.DropStandbys([others[-1].key]))
         say(f"{spares[0]} sets up the ranks of {node}, while the job trains on")
         return self._begin(attempt, node, spares[0], is_urgent=True)
+
+    def _needs_work(self, node: str, key: StandbyKey | None) -> bool:
+        if (found := standby_plan.find(self.ready, node, key)) is None or not found.is_whole:
+            return True
+        return found.can_rehearse and self._rehearsal_setbacks[node].allows_try(now())
 
     def _is_busy(self, node: str) -> bool:
         return node in self._making and not self._making[node][1].done()
@@ -146,7 +153,12 @@ class Standbys:
                 problem = await self._ask(node, commands.RehearseStandbys(key, source), key) if source else _NO_SNAPSHOT
         if problem and problem.reason and attempt.has_ended:  # the snapshot may have been taken from under them
             problem = _UNANSWERED
-        self._note(node, f"the standbys for {format_ranks(key.ranks)} on {node}", problem)
+        what = f"the standbys for {format_ranks(key.ranks)} on {node}"
+        if problem and problem.are_kept:
+            self._rehearsal_setbacks[node] = self._rehearsal_setbacks[node].after(problem, now())
+            self._context.incidents.warn(f"{what} have not rehearsed, and will compile when called: {problem.reason}")
+            problem = None
+        self._note(node, what, problem)
         if problem and problem.is_replay and (is_urgent or self._setbacks[node].is_final):
             self._on_replay_problem(problem.reason)
 
@@ -203,5 +215,5 @@ class Standbys:
         setbacks = self._setbacks[node] = self._setbacks[node].after(problem, now())
         if setbacks.is_final:
             self._context.incidents.warn(f"{what} are given up for this launch: {problem.reason}")
-        elif problem.reason:
+        elif problem.reason and not self._context.stop.ends_job:  # a scheduler signals them too
             self._context.incidents.warn(f"{what} are not ready, and will be tried again: {problem.reason}")

@@ -48,7 +48,10 @@ class StandbyProblem(msgspec.Struct, frozen=True):
     """Why standbys were not made."""
 
     reason: str
+    """Empty if they were ended on purpose."""
     may_pass: bool = False
     """It is no fault of the script's: there was no room, or they were killed."""
+    are_kept: bool = False
+    """Only their rehearsal is put off."""
     is_replay: bool = False
     """See `NotRecoverable.is_replay`."""

@@ -36,13 +36,14 @@ def test_other_layouts_wake_exactly(lab, mode, flags):
 
 @MODES
 def test_a_sleeper_has_given_back_the_memory_of_its_state(lab, mode):
-    width = 3072
+    width = 4096
     weights = 4 * width * width
-    job = StandbyJob(lab, f"--width={width}")
-    job.start(f"--restart {mode}")
+    noting = "import psutil; note('set up', own=(it := psutil.Process().memory_info()).rss - it.shared)"
+    job = StandbyJob(lab, f"--width={width}", f"--set-up={noting}")
+    job.start(f"--restart {mode} --snapshot-every 3")
     for sleeper in job.until_asleep():
-        large = [each.anonymous for each in sleeper.memory_maps(grouped=False) if not each.path]
-        assert max(large) < weights / 2 and sleeper.memory_full_info().uss < job.worker(0).memory_full_info().uss
+        (awake,) = lab.events("set up", pid=sleeper.pid)  # with the weights and DDP's buckets, and no moments yet
+        assert sleeper.memory_info().rss - sleeper.memory_info().shared < awake["own"] - 1.5 * weights
         assert Path(f"/proc/{sleeper.pid}/oom_score_adj").read_text() == "1000\n"
     kill(job, 1, 1)
     scores = {Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in (job.worker(1).pid, "self")}

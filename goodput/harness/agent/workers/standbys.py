@@ -74,6 +74,7 @@ class NodeStandbys:
         made.problem = None
         if self._node.fork_servers:
             await self._node.fork_servers.caught_up()
+        await self._pool.until_dropped()
         async with self._pool.starting():
             if self._sets.get(made.key) is not made:
                 return _NOT_NEEDED
@@ -92,7 +93,7 @@ class NodeStandbys:
         if (made := self._sets.get(key)) is None:
             return _NOT_NEEDED
         if lack := standby_room.no_room_to_rehearse(self._memory()):
-            return StandbyProblem(f"there is no room to rehearse, so they will compile when called: {lack}", True)
+            return StandbyProblem(lack, may_pass=True, are_kept=True)
         made.problem = None
         for worker in made.unrehearsed:
             worker.rehearse_on(source)
@@ -194,7 +195,8 @@ class NodeStandbys:
             case protocol.Logged(level, text):
                 logger.log(level, "the standby for rank %d: %s", worker.rank, text)
             case protocol.Raised():
-                self._failed(made, worker, StandbyProblem(f"rank {worker.rank} raised {event.summary}"))
+                lacks_room = event.name.endswith("MemoryError")
+                self._failed(made, worker, StandbyProblem(f"rank {worker.rank} raised {event.summary}", lacks_room))
             case protocol.NotRecoverable():
                 self._failed(made, worker, StandbyProblem(event.reason, is_replay=event.is_replay))
             case protocol.PreloadStale(variable):

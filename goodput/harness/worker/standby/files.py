@@ -24,7 +24,7 @@ _SHARED = re.compile(
     r"^/(proc|sys)/|^/dev/shm/(torch_|sem\.|psm_|nccl-)|\.lock$"
     r"|/(__pycache__|\.cache|\.triton|\.nv|torchinductor_[^/]*)(/|$)"
 )
-_CACHES = (INDUCTOR_CACHE, TRITON_CACHE, "HF_HOME", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME")
+_CACHES = (INDUCTOR_CACHE, TRITON_CACHE, "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE")
 
 
 class FileGuard:
