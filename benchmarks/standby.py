@@ -111,7 +111,7 @@ def megatron(trials: int, *, has_standbys: bool) -> float:
             raise TimeoutError(f"no step:\n{(folder / 'output').read_text()}")
 
         killed: set[int] = set()
-        times = []
+        times: list[float] = []
         for _ in range(trials):
             pid = steps_of_a_new_process(killed, 14)[0]["pid"]
             if has_standbys:

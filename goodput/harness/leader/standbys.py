@@ -76,7 +76,7 @@ class Standbys:
                 self._begin(attempt, node, node)
         spares = self._pool.spares()
         holders = {each.key: spare for spare in spares for each in self.ready.get(spare, ())}
-        holders |= {key: spare for spare in spares if self._is_busy(spare) and (key := self._making[spare][0])}
+        holders |= {made: spare for spare in spares if self._is_busy(spare) and (made := self._making[spare][0])}
         order = standby_plan.order_of_cover(attempt.assignment.nodes, suspects)
         for spare in filter(self._is_free, spares):
             unfinished = (

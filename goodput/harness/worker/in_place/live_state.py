@@ -139,7 +139,7 @@ def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _iterators(loop: FrameType) -> dict[str, Iterator[Any]]:
-    variables = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
+    variables: dict[str, Any] = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
     found = {name: value for name, value in variables.items() if issubclass(type(value), Iterator)}
     return {name: value for name, value in found.items() if not isinstance(value, io.IOBase)}
 

@@ -79,10 +79,10 @@ def mute_tensorboard(client: AgentClient) -> None:
     @functools.wraps(original)
     def start(writer: Any, log_dir: Any, *args: Any, **kwargs: Any) -> None:
         if not client.spec.is_standby:
-            return original(writer, log_dir, *args, **kwargs)
+            original(writer, log_dir, *args, **kwargs)
+            return
         writer.event_writer = silent = _NoEvents(os.fspath(log_dir))
         client.when_called(lambda: None if silent.is_closed else original(writer, log_dir, *args, **kwargs))
-        return None
 
     kind.__init__ = start
 

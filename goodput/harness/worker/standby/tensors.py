@@ -73,7 +73,7 @@ class SleepingTensors:
             torch.cuda.synchronize()
         for index, (storage, _, is_refilled) in enumerate(self._memory):
             if not is_refilled:
-                self._on_host[index] = storage.cpu()  # type: ignore[no-untyped-call]
+                self._on_host[index] = storage.cpu()
             storage.resize_(0)
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
