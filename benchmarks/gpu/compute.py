@@ -70,8 +70,11 @@ def profile(options: Options) -> None:
     row("Those steps after it has ended", f"{after / before - 1:+.1%}", beside, "none")
 
 
+_ON_A_CARD = ("tests/jobs/gpu/test_on_a_card.py", "tests/jobs/gpu/test_standbys_on_a_card.py")
+
+
 def tests(_: Options) -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/jobs/gpu/test_on_a_card.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *_ON_A_CARD]
     done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=Path(__file__).parents[2])
     if done.returncode:
         print(done.stdout, done.stderr, file=sys.stderr)

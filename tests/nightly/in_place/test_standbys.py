@@ -42,8 +42,8 @@ def test_a_sleeper_has_given_back_the_memory_of_its_state(lab, mode):
     job = StandbyJob(lab, f"--width={width}", f"--set-up={noting}")
     job.start(f"--restart {mode} --snapshot-every 3")
     for sleeper in job.until_asleep():
-        (awake,) = lab.events("set up", pid=sleeper.pid)  # with the weights and DDP's buckets, and no moments yet
-        assert sleeper.memory_info().rss - sleeper.memory_info().shared < awake["own"] - 1.5 * weights
+        (awake,) = lab.events("set up", pid=sleeper.pid)  # with the weights; DDP has yet to touch its buckets
+        assert sleeper.memory_info().rss - sleeper.memory_info().shared < awake["own"] - 0.75 * weights
         assert Path(f"/proc/{sleeper.pid}/oom_score_adj").read_text() == "1000\n"
     kill(job, 1, 1)
     scores = {Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in (job.worker(1).pid, "self")}
