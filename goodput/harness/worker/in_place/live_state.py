@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import gc
 import io
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from goodput.checkpoint.state.handler import unmarked
 from goodput.harness.worker.loop_shapes import keeps_a_batch
 
 _DEPTH = 6  # of wrappers around a loader's iterator, such as enumerate and a generator
+_COUNTERS = (type(iter(range(0))), itertools.count, enumerate, itertools.islice)
 
 
 class CannotRejoinError(Exception):
@@ -32,7 +34,7 @@ class LiveState:
     """The attached objects of a process that goes on after a fault."""
 
     def __init__(self, state: AttachedState) -> None:
-        self._state = state
+        self.state = state
         self._objects = [unmarked(value) for value in state.attached.values()]
         self._loaders = state.loaders
         self._as_restored = state.hyperparameters.read()
@@ -44,7 +46,7 @@ class LiveState:
         """The attributes of each schedule and stage before its first step."""
 
     def loop_begins(self, step: int) -> None:
-        if self._as_restored and self._state.hyperparameters.read() != self._as_restored:
+        if self._as_restored and self.state.hyperparameters.read() != self._as_restored:
             self._overridden_at = step
         self._as_restored = {}
         if self._pipelines is None:
@@ -67,19 +69,26 @@ class LiveState:
         if any(map(torch_private.is_fsdp1, self._wrappers)):
             return "FSDP1 cannot leave a step half done; fully_shard can"
         for entry in self._loaders:
-            if entry.tracked.reads_ahead and not keeps_a_batch(self._state.attached):
+            if entry.tracked.reads_ahead and not keeps_a_batch(self.state.attached):
                 return f"the loop holds a batch of {entry.name} from one step to the next, and not in an attached dict"
-        variables = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
-        known = {id(each) for each in (*self._objects, steps, *(entry.tracked for entry in self._loaders))}
-        for name, value in variables.items():
-            is_iterator = issubclass(type(value), Iterator) and not isinstance(value, io.IOBase)
-            if is_iterator and not _wraps(value, known):
+        for name, value in _iterators(loop).items():
+            if not _wraps(value, self._known(steps)):
                 return f"the loop has an iterator, {name}, that draws on nothing attached, and so cannot go back"
         return None
 
+    def counts_for_itself(self, loop: FrameType, steps: object) -> bool:
+        """Whether the loop has an iterator with a count of its own, as a generator of epochs has.
+
+        In a standby that has rehearsed, that count would stay where it was while the job trains on.
+        """
+        return any(_counts(each, self._known(steps)) for each in _iterators(loop).values())
+
+    def _known(self, steps: object) -> set[int]:
+        return {id(each) for each in (*self._objects, steps, *(entry.tracked for entry in self._loaders))}
+
     def discard_step(self) -> None:
         """Forget all that an unfinished step has left."""
-        self._state.gradients.forget_step()
+        self.state.gradients.forget_step()
         torch_private.forget_cached_save_plans()
         # A replacement has yet to learn its neighbours' shapes, so every stage must tell them again.
         for part, attributes in (self._pipelines or {}).items():
@@ -112,7 +121,7 @@ class LiveState:
             if is_held and not entry.tracked.pending:
                 raise CannotRejoinError(f"{entry.name} is being iterated, and was not at step {step}")
             entry.tracked.pass_over_ahead()
-        self._state.generators.rewind()
+        self.state.generators.rewind()
         return step
 
 
@@ -127,6 +136,25 @@ def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
         name: copy.copy(value) if isinstance(value, dict | list | set) or dataclasses.is_dataclass(value) else value
         for name, value in attributes.items()
     }
+
+
+def _iterators(loop: FrameType) -> dict[str, Iterator[Any]]:
+    variables: dict[str, Any] = {name: loop.f_globals.get(name) for name in loop.f_code.co_names} | dict(loop.f_locals)
+    found = {name: value for name, value in variables.items() if issubclass(type(value), Iterator)}
+    return {name: value for name, value in found.items() if not isinstance(value, io.IOBase)}
+
+
+def _counts(iterator: Any, known: set[int], depth: int = _DEPTH) -> bool:
+    frame = iterator.gi_frame if type(iterator) is GeneratorType else None
+    module = frame.f_globals.get("__name__", "") if frame else type(iterator).__module__
+    if id(iterator) in known or module.startswith("goodput.") or not depth:
+        return False
+    variables = frame.f_locals if frame else getattr(iterator, "__dict__", {})
+    if type(iterator) in _COUNTERS or any(type(value) is int and name != "_" for name, value in variables.items()):
+        return True
+    held = [*gc.get_referents(iterator), *variables.values()]
+    held += [item for each in held if type(each) is tuple for item in each]  # as `zip` and `map` keep theirs
+    return any(_counts(each, known, depth - 1) for each in held if issubclass(type(each), Iterator))
 
 
 def _wraps(iterator: Any, known: set[int]) -> bool:
