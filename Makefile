@@ -53,7 +53,7 @@ bench: .venv/.stacks
 soak: $(INSTALLED)
 	SEEDS=10000 $(BIN)/pytest -n auto --dist worksteal tests/simulator/test_seeds.py tests/simulator/test_topology.py
 	MINUTES=60 $(BIN)/pytest -s tests/nightly/hangs/test_healthy_soak.py
-	FAULTS_IN_PLACE=200 $(BIN)/pytest -s tests/nightly/in_place -k many_mixed
+	FAULTS_IN_PLACE=200 FAULTS_WITH_STANDBYS=200 $(BIN)/pytest -s tests/nightly/in_place -k many_mixed
 	FAULTS=500 KILLS=200 $(BIN)/pytest -s tests/nightly/drill/test_soak.py tests/nightly/checkpoint/test_kills_in_saves.py
 	MODE=in-place FAULTS=100 $(BIN)/pytest -s tests/nightly/drill/test_soak.py
 	MODE=bucket FAULTS=100 $(BIN)/pytest -s tests/nightly/drill/test_soak.py

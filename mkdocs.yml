@@ -19,6 +19,7 @@ nav:
       - Roll back after a loss spike: rollback.md
       - Resume, or start again: relaunching.md
       - Restart in place: in-place.md
+      - Standbys: standbys.md
       - Run on many nodes: failures.md
       - Racks and links: topology.md
       - Run on Slurm: slurm.md

@@ -7,7 +7,7 @@ from benchmarks import ONLINE
 
 ALL = (
     *("peers", "failover", "recovery", "real_stack", "pretraining", "verl"),
-    *("in_place", "update", "overhead", "checks", "links", "hangs", "checkpoints"),
+    *("in_place", "standby", "update", "overhead", "checks", "links", "hangs", "checkpoints"),
     *("scale", "metadata", "peer_copy", "bucket", "rl", "mfu", "kernels", "traces", "analysis", "reports", "commands"),
 )
 

@@ -829,6 +829,33 @@ def bucket_layout(ddp: DistributedDataParallel) -> str:
     return repr([[positions.get(each.data_ptr()) for each in bucket.parameters()] for bucket in buckets])
 
 
+def bucket_buffers(ddp: DistributedDataParallel) -> list[Tensor]:
+    """The tensors in which DDP sums the gradients. It shows them only as the arguments of `zeros_like`."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    found = []
+
+    class Watch(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # which would import it
+            return False
+
+        def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is not torch.ops.aten.zeros_like.default:
+                return func(*args, **kwargs or {})
+            found.append(args[0])
+            return args[0]
+
+    with Watch():  # type: ignore[no-untyped-call]
+        ddp.reducer._get_zeros_like_grad_buckets()
+    return found
+
+
+def when_cuda_starts(action: Callable[[], None]) -> None:
+    """Call `action` once the script has initialised CUDA, before it allocates."""
+    torch.cuda._lazy_call(action)
+
+
 def has_unreduced_gradients(module: nn.Module) -> bool:
     """Whether FSDP2 has kept this module's gradients whole, as after `set_requires_gradient_sync(False)`."""
     for group in _fsdp_param_groups(_fsdp_state(module)):

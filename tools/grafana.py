@@ -111,12 +111,6 @@ def job() -> Sections:
             lines("Tokens per second", "Of the newest steps.", "short", {"tokens": own("recent_tokens_per_second")}),
             lines("MFU", "Of the newest steps.", RATIO, {"MFU": own("recent_program_ratio")}),
             bars("Device time", "In the newest profile.", RATIO, "{{activity}}", last(own("device_time_ratio"))),
-            lines(
-                "Ray actors",
-                "The share of time for which an actor of each class is in each of its methods.",
-                RATIO,
-                {"{{actor}}.{{call}}": rate(own("call_seconds_total"))},
-            ),
         ],
         "Saving": [
             lines(
@@ -165,6 +159,12 @@ def job() -> Sections:
             lines("Reward", "Of the newest steps.", "none", {"reward": own("rl_reward")}).span(6),
             lines("Staleness", "Steps by which rollouts lag.", "none", {"steps": own("rl_staleness_steps")}).span(6),
             lines("Log-prob gap", "Sampler against trainer.", "none", {"gap": own("rl_logprob_gap")}).span(6),
+            lines(
+                "Ray actors",
+                "The share of time for which an actor of each class is in each of its methods.",
+                RATIO,
+                {"{{actor}}.{{call}}": rate(own("call_seconds_total"))},
+            ).span(24),
         ],
     }
 

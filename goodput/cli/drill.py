@@ -92,6 +92,7 @@ def _plan(args: argparse.Namespace, flags: list[str], script: list[str]) -> Dril
         timeout,
         job.restarts_in_place,
         job.settings.ray,
+        job.settings.standby,
     )
 
 

@@ -63,6 +63,11 @@ def _render(status: RunStatus, run_dir: RunDir) -> str:
         domain = f"{node.domain or '-':<{domain_width}}  " if domain_width else ""
         detail = format_ranks(node.ranks) if node.ranks else "warm" if node.name in status.warm_spares else ""
         lines.append(f"  {node.name:<{width}}  {domain}{node.state:<7}  {detail}".rstrip())
+    lines += ["", "Standbys"] if status.standbys else []
+    for name, ranks in status.standbys.items():
+        covered = [node.name for node in status.nodes if node.ranks and set(node.ranks) <= set(ranks)]
+        others = ", ".join(each for each in covered if each != name)
+        lines.append(f"  {name:<{width}}  {format_ranks(ranks)}{f'; it can replace {others}' * bool(others)}")
     lines += ["", "Roles"] if status.roles else []
     for name, role in status.roles.items():
         lines.append(

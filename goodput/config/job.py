@@ -197,6 +197,8 @@ def build_job_config(args: argparse.Namespace, settings: our.Settings, typed: se
         raise UsageError(f"--rdzv-backend {args.rdzv_backend} is not supported; use c10d, with any node as endpoint")
 
     is_command = _find_command(args)
+    if settings.standby and args.no_python:
+        raise UsageError("--standby needs a Python script, whose set-up goodput can watch; drop it or --no-python")
     if settings.ray:
         _check_ray_job(args)
         args.nproc_per_node = "1"

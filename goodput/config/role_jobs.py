@@ -27,6 +27,8 @@ _LLAMA_METRICS = "LLAMA_ARG_ENDPOINT_METRICS"  # llama-server shows no counters 
 def first_role(args: argparse.Namespace, settings: Settings, typed: set[str], roles: list[Role]) -> Job:
     """Refuses a job file that could not run, before anything starts."""
     first, *others = roles
+    if settings.standby:
+        raise UsageError("--standby cannot be used with roles, to which a standby could send weights; drop --standby")
     role_urls.check(roles)
     uses_urls = {role.name: role_urls.named_by(role, roles) for role in roles}
     if first.max_restarts is not None:

@@ -244,6 +244,9 @@ class Settings:
         "in-place keeps the workers that are sound, if the loop uses run.recoverable()",
     )
     code: str = _choice("pinned|disk", "what a restart runs: your Python source as it was at the launch, or as it is")
+    standby: bool = _setting(
+        switch, "", "keep workers that have already run the script's set-up, for the next failure", "no"
+    )
     imports_dir: Path | None = _setting(
         local_path,
         "DIR",
@@ -278,12 +281,16 @@ def resolve(*sources: Mapping[str, RawValue]) -> Settings:
         found = dataclasses.replace(found, checkpoint_steps=given.parsed(_cadence)[1])
     if found.resume_from and found.init_from:
         raise UsageError("--resume-from takes all the state and --init-from only the weights; give one of them")
+    if found.standby and found.restart == "cold":
+        raise UsageError("--standby starts workers ahead of time, which --restart cold rules out; drop one of them")
+    if found.standby and found.ray:
+        raise UsageError("--standby cannot be used with --ray, since Ray starts the actors; drop --standby")
     return found
 
 
 def needing_attach(settings: Settings) -> list[str]:
     """The flags that were given, of those that act only on attached state."""
     names = ["auto_attach", "snapshot_every", "checkpoint_every", "keep", "keep_every", "inexact_resume"]
-    names += ["hyperparameters", "loss_spike", "non_finite_loss", "compare_replicas", "on_checkpoint"]
+    names += ["hyperparameters", "loss_spike", "non_finite_loss", "compare_replicas", "on_checkpoint", "standby"]
     given = [f"--{name.replace('_', '-')}" for name in names if getattr(settings, name) != FIELDS[name].default]
     return given + ["--restart in-place"] * (settings.restart == "in-place")

@@ -213,6 +213,7 @@ def _nodes(accounting: TimeAccounting) -> Iterator[Metric]:
         "state",
         ((state, pool.gpus[state]) for state in states if pool.has_gpus),
     )
+    yield gauge("standbys", "Standbys that are ready, beside workers and on spares.", pool.standbys)
     yield gauge("spares_expected", "1 if the run has had a spare.", pool.had_spares)
     inactive = ((pair, 1) for pair in islice(reversed(pool.inactive.items()), _INACTIVE_SHOWN))
     yield gauges(

@@ -77,6 +77,8 @@ class NodeChanged(_Event, tag="node_changed", frozen=True, kw_only=True):
     state: NodeState
     gpus: int = 0
     domain: str | None = None
+    standbys: int = 0
+    """How many it has ready."""
 
 
 class Waiting(_Event, tag="waiting", frozen=True, kw_only=True):
@@ -94,6 +96,8 @@ class AttemptStarted(_Event, tag="attempt_started", frozen=True, kw_only=True):
     warm: bool = False
     in_place: bool = False
     """It has kept workers of the attempt before."""
+    standby: bool = False
+    """Some of its workers were standbys."""
     observed: bool = True
     """False for a program that cannot show steps, whose time is then `other` rather than start-up."""
     code: str | None = None

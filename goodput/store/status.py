@@ -39,6 +39,8 @@ class ClusterStatus(msgspec.Struct, frozen=True):
     metrics_url: str | None = None
     warm: list[str] = []
     """The spares whose fork servers are ready."""
+    standbys: dict[str, list[int]] = {}
+    """By node: the ranks for which it has a standby ready."""
 
 
 class RoleStatus(msgspec.Struct):
@@ -70,6 +72,7 @@ class RunStatus(msgspec.Struct, kw_only=True):
     goodput: Goodput
     nodes: list[NodeStatus]
     warm_spares: list[str]
+    standbys: dict[str, list[int]]
     snapshot_step: int | None
     checkpoint_step: int | None
     incidents: list[IncidentSummary]
@@ -90,6 +93,7 @@ def read_status(run_dir: RunDir) -> RunStatus:
         goodput=accounting.goodput(),
         nodes=cluster_status.nodes,
         warm_spares=cluster_status.warm if live else [],
+        standbys=cluster_status.standbys if live else {},
         snapshot_step=accounting.snapshot.step if accounting.snapshot and live else None,
         checkpoint_step=accounting.checkpoint.step if accounting.checkpoint else None,
         incidents=accounting.incidents[-_INCIDENTS_SHOWN:],

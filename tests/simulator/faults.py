@@ -45,6 +45,8 @@ def _on_a_rank(action):
 
 @_on_a_rank
 def crash(world, rank):
+    if "--standby" in world.scenario.flags and world.scenario.faults[1:] and world.random.random() < 0.3:
+        world.after(world.random.uniform(0, 0.6), rank.machine.process.workers.standbys.drop)
     rank.exit(-9, KILLED)
 
 
@@ -226,6 +228,7 @@ def scenario_from(seed):
         f"--checkpoint-every={draw.choice([1, 4, 4, 600])}",
         f"--check={draw.choice(['auto', 'first'])}",
         f"--restart={'in-place' if seed % 5 == 2 else 'warm'}",
+        *["--standby"] * (seed % 3 == 2),
         f"--on-sigterm={'leave' if seed % 4 == 3 else 'stop'}",
         f"--loss-spike={draw.choice(['warn', 'rollback'])}",
     ]

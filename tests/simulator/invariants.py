@@ -74,12 +74,20 @@ class Invariants:
 
     def set_up(self, command, kept):
         """A node is starting its workers, of which these ranks are kept from an earlier attempt."""
-        if not (command.is_in_place or command.is_standby):
+        if not command.is_in_place:
             self._full_starts[command.attempt].add(command.world_size)
         else:
             is_sound = command.world_size in self._full_starts[command.set_up.attempt] and command.source is not None
             require(is_sound, "a restart in place goes on from a full start of its size", command)
         self._world.counts["kept"] += len(kept)
+
+    def standbys_called(self, made, command, ranks):
+        """These standbys, which the one command has made, become workers of the other's attempt."""
+        names = ["world_size", "group_rank", "first_rank", "origin", "rollbacks", "swaps_groups"]
+        names.append("set_up" if command.swaps_groups else "master")
+        fits = all(getattr(made, name) == getattr(command, name) for name in names)
+        require(fits and command.source, "a standby is called only for what it was made, and is restored", command)
+        self._world.counts["called"] += len(ranks)
 
     def choosing(self, attempt, source):
         """The leader is about to start an attempt from this source."""

@@ -159,7 +159,7 @@ def test_in_place_the_other_nodes_worker_is_kept_even_if_the_leader_is_lost(name
 
 def test_in_place_a_spare_rehearses_before_a_drain_stops_anything(names):
     world = run(Injection("drain", [names[1]], at=6), flags=IN_PLACE)
-    assert (restarts(world), world.counts["Rehearse"], world.counts["kept"]) == (["in_place"], 1, 2)
+    assert (restarts(world), world.counts["called"], world.counts["kept"]) == (["in_place"], 1, 1)
     assert world.run_dir.read_accounting().steps_lost == 0
 
 

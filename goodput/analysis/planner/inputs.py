@@ -107,6 +107,8 @@ class Inputs:
     restart_time: float = _seconds("time from noticing a failure until steps run on the same nodes", "2m")
     in_place_time: float = _seconds("time from noticing a failure until steps run in a restart in place", "10s")
     in_place_percent: int = _number(0, "%", "share of the restarts on the same nodes that are in place", "0", most=100)
+    standby_time: float = _seconds("time from noticing a failure until steps run on standbys", "10s")
+    standby_percent: int = _number(0, "%", "share of all restarts and failovers that use standbys", "0", most=100)
     failover_time: float = _seconds("time from noticing a failure until steps run on a spare or fewer nodes", "3m")
     queue_time: float = _seconds("time from a requeue until the next allocation", "5m")
     launch_time: float = _seconds("time from an allocation until steps run, loading a checkpoint included", "10m")
@@ -224,14 +226,18 @@ def measure(records: Sequence[RunRecord]) -> dict[str, Input]:
         note("crash_rate", crashes, worked / 1000, crashes)
         note("planned_rate", stops, sum(record.seconds for record in records) / DAY, stops)
         mean("repair_time", scorecard.repair_times(records)[0])
-    restarts = scorecard.recoveries(records, moved=False)
+    restarts, failovers = (scorecard.recoveries(records, moved=moved) for moved in (False, True))
+    if on_standbys := [each for each in (*restarts, *failovers) if each.booked.standby]:
+        count = len(restarts) + len(failovers)
+        found["standby_percent"] = Input(round(100 * len(on_standbys) / count), "%", "measured", count)
+    restarts, failovers = ([each for each in some if not each.booked.standby] for some in (restarts, failovers))
     in_place, others = (
         [each for each in restarts if (each.booked.restart == "in_place") is it] for it in (True, False)
     )
     if in_place:
         found["in_place_percent"] = Input(round(100 * len(in_place) / len(restarts)), "%", "measured", len(restarts))
-    failovers = scorecard.recoveries(records, moved=True)
-    for name, recoveries in (("restart_time", others), ("in_place_time", in_place), ("failover_time", failovers)):
+    times = {"restart_time": others, "in_place_time": in_place, "failover_time": failovers, "standby_time": on_standbys}
+    for name, recoveries in times.items():
         mean(name, [(each.booked.downtime_seconds or 0.0) - each.event.undetected for each in recoveries])
     mean("detection_time", scorecard.detection_times(records))
     mean("queue_time", [time for record in records for time in record.queues])

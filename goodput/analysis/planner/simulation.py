@@ -235,16 +235,14 @@ class _Job:
         reading = self._fall_back() if self._strategy.in_memory and self._has_lost_both_copies(active) else 0.0
 
         if decision.action == "restart":
-            return (
-                inputs.restart_time
-                + (inputs.in_place_time - inputs.restart_time) * inputs.in_place_percent / 100
-                + reading
-            )
+            usual = inputs.restart_time + (inputs.in_place_time - inputs.restart_time) * inputs.in_place_percent / 100
+            return self._with_standbys(usual) + reading
         if decision.action in ("replace_node", "resize"):
             if not self._nodes.usable:
                 self._spend(_TIMEOUT[inputs.rejoin], "waiting", until=lambda _: self._nodes.usable > 0)
             if self._nodes.usable:
-                return inputs.failover_time + reading
+                is_same_size = decision.action == "replace_node"
+                return (self._with_standbys(inputs.failover_time) if is_same_size else inputs.failover_time) + reading
         return self._requeue(save=self._strategy.in_memory)  # a job that has stopped is submitted again at once
 
     def _has_lost_both_copies(self, active: int) -> bool:
@@ -254,6 +252,10 @@ class _Job:
         width = self._inputs.domain_nodes
         first, *others = {node - node % width for node in self._nodes_lost}
         return width == 1 or bool(others) or not self._nodes.holds_outside(range(first, first + width))
+
+    def _with_standbys(self, seconds: float) -> float:
+        """The mean time of a recovery that takes this long without one."""
+        return seconds + (self._inputs.standby_time - seconds) * self._inputs.standby_percent / 100
 
     def _fall_back(self) -> float:
         """Lose what only the snapshots had. Returns the time that reading a checkpoint adds."""

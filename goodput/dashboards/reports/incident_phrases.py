@@ -77,6 +77,7 @@ def response(incident: IncidentSummary) -> str:
         text += f"; training resumed {source}, " + (
             "in place" if incident.restart == "in_place" else f"after a {incident.restart or 'cold'} start"
         )
+        text += " on standbys" * incident.standby
     if incident.steps_lost is not None and incident.action != "none":
         text += f", with {plural(incident.steps_lost, 'step')} lost"
     if incident.exact is not None:

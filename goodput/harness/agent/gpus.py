@@ -112,10 +112,12 @@ class NodeGpus:
         self._killed_at = time.monotonic()
         self._watch.refresh()
 
-    async def wait_until_free(self, unkillable: list[int], kept: Collection[str | None] = ()) -> None:
+    async def wait_until_free(
+        self, unkillable: list[int], kept: Collection[str | None] = (), standbys: MemoryUsed | None = None
+    ) -> None:
         """Call before workers start. A GPU that a process keeps although it was killed is a fault of the node.
 
-        The workers on the `kept` GPUs go on.
+        The workers on the `kept` GPUs go on, and `standbys` stays in use.
         """
 
         def read() -> dict[str, int] | None:
@@ -124,7 +126,8 @@ class NodeGpus:
 
         at_kill = {uuid: used for uuid, used in self._memory_at_kill.items() if uuid not in kept}
         self._memory_at_kill = {}
-        held = await wait_for_release(self._idle_memory, at_kill, read) if at_kill else set()
+        idle = {uuid: used + (standbys or {}).get(uuid, 0) for uuid, used in self._idle_memory.items()}
+        held = await wait_for_release(idle, at_kill, read) if at_kill else set()
         if held and (alive := [pid for pid in unkillable if psutil.pid_exists(pid)]):
             evidence = f"processes {alive} do not die of SIGKILL, and keep the memory of {', '.join(sorted(held))}"
             self._report(GpuFailed("unkillable_process", [], [evidence]))

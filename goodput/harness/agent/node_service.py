@@ -75,16 +75,13 @@ class Workers(Protocol):
     async def stop(self, snapshot_step: int | None, keep_within: float | None) -> commands.Survivors | None:
         """Returns when they have gone or, with `keep_within`, parked. There may be none."""
 
-    async def until_parked(self) -> worker.NotRecoverable | None:
-        """For standby workers."""
-
     async def handle(self, command: commands.WorkerCommand) -> object: ...
 
     def update_slots(self) -> None:
         """Tell the workers which slots the snapshot store has released."""
 
     def repeat_faults(self) -> None:
-        """Report the GPUs' faults again, for a new leader."""
+        """Report the GPUs' faults and the standbys again, for a new leader."""
 
     def stop_waiting_for_preload(self) -> None:
         """The job is to stop, so a start should not wait for the fork server."""
@@ -218,11 +215,6 @@ class NodeService:
                     self._diverged = None
                     self._pulse = Pulse()
                     return await self._workers.start(command, functools.partial(self._report_from_workers, send))
-            case commands.Rehearse(start):
-                async with self._lock:
-                    await self._workers.stop(None, None)
-                    await self._workers.start(start, lambda _: None)
-                return await self._workers.until_parked()
             case commands.StopWorkers(snapshot_step, keep_within):
                 return await self.stop_workers(snapshot_step, keep_within)
             case commands.ReleaseSnapshots(snapshots):

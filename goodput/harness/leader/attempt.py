@@ -259,7 +259,9 @@ class Attempt:
             )
         )
 
-    def standby_command(self, node: str, store: commands.Address | None = None) -> commands.StartWorkers:
+    def standby_command(
+        self, node: str, store: commands.Address | None = None, code: commands.Code | None = None
+    ) -> commands.StartWorkers:
         """Makes standbys for this node's ranks: for a warm restart, that meet at `store`, or else for one in place."""
         assert self._command is not None
         return self._command_for(
@@ -269,6 +271,7 @@ class Attempt:
             source=None,
             own_wins_after=None,
             cold=False,
+            code=code or self._command.code,
             restart_count=self._command.restart_count + 1,
             swaps_groups=store is None,
             master=store or self._command.master,
@@ -381,7 +384,7 @@ class Attempt:
         source = source.for_ranks(ranks) if isinstance(source, FromMemory) else source
         own = {"group_rank": self._group_rank[node], "first_rank": ranks.start, "source": source}
         command = replace(self._command, **own | changes)
-        key = standby_plan.standby_key(self._context.job, command, len(ranks)) if with_standbys else None
+        key = standby_plan.standby_key(command, len(ranks)) if with_standbys else None
         return replace(command, standbys=key)
 
     def _store_of_standbys(self, ready: standby_plan.Ready) -> commands.Address | None:

@@ -1,7 +1,7 @@
 """The leader's side of `--restart in-place`: whether an attempt keeps the last one's workers, and its standbys."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from goodput.harness.leader.attempt import Attempt, AttemptPhase
 from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
@@ -17,7 +17,10 @@ from goodput.utils.console import say
 
 
 def usable_survivors(
-    survivors: Mapping[str, Survivors | None], assignment: RankAssignment, standbys: Ready
+    survivors: Mapping[str, Survivors | None],
+    assignment: RankAssignment,
+    standbys: Ready,
+    may_rejoin: Callable[[SetUp], bool],
 ) -> tuple[SetUp | None, int]:
     """Of the parked workers and the standbys that keep their ranks: the newest set-up, and how many ranks it has."""
     parked = [(node, each) for node, each in survivors.items() if each]
@@ -27,7 +30,7 @@ def usable_survivors(
     in_place = {
         (each.set_up, rank)
         for node, each in parked
-        if each.world_size == assignment.world_size
+        if each.world_size == assignment.world_size and may_rejoin(each.set_up)
         for rank in each.ranks
         if rank in assignment.ranks_of[node]
     }
@@ -91,14 +94,15 @@ class InPlaceRestarts:
         survivors: Mapping[str, Survivors | None],
         assignment: RankAssignment,
         source: Source | None,
+        may_rejoin: Callable[[SetUp], bool],
         *,
         cold: bool,
     ) -> SetUp | None:
         """The set-up that the next attempt goes on from, or None for a full start."""
-        set_up, count = usable_survivors(survivors, assignment, self.standbys.ready)
+        set_up, count = usable_survivors(survivors, assignment, self.standbys.ready, may_rejoin)
         problem = self._problem
         self._problem = None
-        if not (problem or set_up or any(survivors.values())) or cold:
+        if not (problem or set_up or any(each and may_rejoin(each.set_up) for each in survivors.values())) or cold:
             return None
         if problem is None and set_up is None:
             problem = "the job has another size, or its ranks other nodes"
@@ -110,8 +114,8 @@ class InPlaceRestarts:
             say(f"restarting warm, and not in place: {problem}")
         return None if problem else set_up
 
-    def keep_standbys(self, attempt: Attempt, suspects: Sequence[str]) -> None:
-        """Call while the job steps. Spares prepare for the `suspects` first."""
+    def keep_standbys(self, attempt: Attempt, suspects: Sequence[str], coming: commands.Code | None) -> None:
+        """Call while the job steps. Spares prepare for the `suspects` first. `coming` is the code of an update."""
         job = self._context.job
         self.standbys.rouse_for_silent_nodes(attempt)  # whose peers may have failed already
         if attempt.has_ended or attempt.phase is not AttemptPhase.RUNNING:
@@ -124,13 +128,14 @@ class InPlaceRestarts:
         elif attempt.is_known_to_recover and self._can_replay:
             self.standbys.keep_for_restart_in_place(attempt, [*suspects, *sorted(self._pool.last_resort)])
         else:
-            self.standbys.keep_for_warm_restart(attempt)
+            self.standbys.keep_for_warm_restart(attempt, None if job.restarts_in_place else coming)
 
     def rehearse_for(self, attempt: Attempt, node: str) -> "asyncio.Task[None] | None":
         """Have a spare set up this node's ranks, while the job trains on. None if there is nothing to wait for."""
         if self._rehearsal and self._rehearsal[0] is attempt:
             return self._rehearsal[2] if self._rehearsal[1] == node else None
-        spares = self._pool.spares()
+        chosen = self._pool.spare_for(node)
+        spares = sorted(self._pool.spares(), key=lambda spare: spare != chosen)
         if not (self._context.job.restarts_in_place and spares and self._can_replay and attempt.is_known_to_recover):
             return None
         self._rehearsal = attempt, node, self.standbys.prepare(attempt, node, spares)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 from collections.abc import Collection
 from typing import NamedTuple
@@ -76,7 +77,13 @@ class Leader:
         remembered = state.remembered or Remembered(time=0.0, history=RestartHistory())
         self._monitor_history = MonitorHistory(context.job, remembered.outvoted)
         self.steering = Steering(
-            context, self._pool, manager, self._checkpoints, self._monitor_history.steps, lambda: self._attempt
+            context,
+            self._pool,
+            manager,
+            self._checkpoints,
+            self._monitor_history.steps,
+            lambda: self._attempt,
+            self._in_place.standbys,
         )
         self._updates = self.steering.updates
         self._history = dataclasses.replace(remembered.history, restarts=state.restarts)
@@ -132,8 +139,11 @@ class Leader:
                 self._pool.warm_up_spares()
                 self._health.check_spares()
                 warned = self._health.warned_about & attempt.assignment.ranks_of.keys()
-                if node := attempt.monitors.straggling_node or min(warned, default=None):
-                    self._in_place.rehearse_for(attempt, node)
+                suspects = [*filter(None, [attempt.monitors.straggling_node]), *sorted(warned)]
+                if not self._updates.is_on_trial(attempt):  # whose code may be turned back, and whose steps are timed
+                    if suspects:
+                        self._in_place.rehearse_for(attempt, suspects[0])
+                    self._in_place.keep_standbys(attempt, suspects, self._updates.coming_code)
                 if attempt.is_attached and self._pool.could_grow():
                     self.planned_stops.grow()
                 self._swaps.tick(attempt)
@@ -235,8 +245,11 @@ class Leader:
             None if plan.is_trial else self._interrupted_at,
             cold=cold,
             swaps_groups=self._in_place.is_possible and not cold,
-            rejoins=self._in_place.choose(self._updates.on_same_code(survivors, plan), assignment, source, cold=cold),
+            rejoins=self._in_place.choose(
+                survivors, assignment, source, functools.partial(self._updates.may_rejoin, plan), cold=cold
+            ),
             code=plan.code,
+            standbys=self._in_place.standbys.ready,
         )
 
         with self.steering.following(attempt):
@@ -422,6 +435,8 @@ class Leader:
                 self._pool.set_gpus(agent.name, count)
             case reports.GpuFailed():
                 self._health.gpu_failed(agent.name, report)
+            case reports.StandbysChanged(ready):
+                self._in_place.standbys.changed(agent.name, ready)
             case reports.GpuWarned():
                 self._health.warned_about.add(agent.name)
             case reports.Interrupted(number) | reports.WorkerEventReport(event=worker.Signalled(number)):
@@ -449,6 +464,7 @@ class Leader:
         if agent.name in self._pool.spares():
             self._incidents.spare_lost(agent.name)
         self._pool.lost(agent.name)
+        self._in_place.standbys.changed(agent.name, [])
         self.planned_stops.node_lost(agent.name)
         self._checkpoints.node_lost(agent)
         self._roles.node_lost(agent.name)

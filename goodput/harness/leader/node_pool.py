@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from goodput.harness.control.agents import AgentHandle, Replies
@@ -75,6 +75,8 @@ class NodeInfo:
     state: NodeState = NodeState.READY
     is_warm: bool | None = None
     """Whether its fork server is ready. None until it is asked to warm up."""
+    standbys: Mapping[int, list[int]] = field(default_factory=dict)
+    """The ranks for which it has standbys ready, by the group rank of their node."""
 
 
 class NodePool:
@@ -104,7 +106,7 @@ class NodePool:
         self._swaps: dict[str, str] = {}
         """Active nodes, and the spares that are to take their places at the next start."""
         self._has_whole_block = has_whole_block(self.active, self.size.multiple, self.domains)
-        self._recorded: dict[str, tuple[events.NodeState, int, str | None]] = {}
+        self._recorded: dict[str, tuple[events.NodeState, int, str | None, int]] = {}
 
     def joined(self, agent: AgentHandle) -> None:
         self.nodes.pop(agent.name, None)  # to the end of the queue
@@ -162,6 +164,9 @@ class NodePool:
 
     def set_gpus(self, name: str, count: int) -> None:
         self.nodes[name].gpus = count
+
+    def cover(self, name: str, standbys: Mapping[int, list[int]]) -> None:
+        self.nodes[name].standbys = standbys
 
     def reserve_for_roles(self, names: Collection[str]) -> None:
         self.role_only = frozenset(names)
@@ -319,20 +324,36 @@ class NodePool:
         ]
         warm = [node.name for node in nodes if node.state == "spare" and self.nodes[node.name].is_warm]
         needed = self.size.min_nodes + -self.size.min_nodes % self.size.multiple + len(self.role_only)
-        return ClusterStatus(nodes, needed, metrics_url, warm)
+        standbys = {name: self._standby_ranks(name) for name, node in sorted(self.nodes.items()) if node.standbys}
+        return ClusterStatus(nodes, needed, metrics_url, warm, standbys)
 
     def record(self, status: ClusterStatus, role_gpus: Mapping[str, int]) -> None:
         """Write the changes of state to the ledger. GPUs of other roles are in those roles' ledgers."""
         ledger = self._context.ledger
         for node in status.nodes:
             gpus = max(self.nodes[node.name].gpus - role_gpus.get(node.name, 0), 0) if node.name in self.nodes else 0
-            if self._recorded.get(node.name) != (node.state, gpus, node.domain):
-                self._recorded[node.name] = node.state, gpus, node.domain
+            ready = len(status.standbys.get(node.name, ()))
+            if self._recorded.get(node.name) != (node.state, gpus, node.domain, ready):
+                self._recorded[node.name] = node.state, gpus, node.domain, ready
                 ledger.record(
                     events.NodeChanged(
-                        time=ledger.time(), node=node.name, state=node.state, gpus=gpus, domain=node.domain
+                        time=ledger.time(),
+                        node=node.name,
+                        state=node.state,
+                        gpus=gpus,
+                        domain=node.domain,
+                        standbys=ready,
                     )
                 )
+
+    def _standbys_first(self, names: list[str]) -> list[str]:
+        """A spare that has standbys for a place that is free is called before the others."""
+        there = set(names)
+        free = {group_rank for group_rank, name in enumerate(self.active) if name not in there}
+        return sorted(names, key=lambda name: (name in self.last_resort, free.isdisjoint(self.nodes[name].standbys)))
+
+    def _standby_ranks(self, name: str) -> list[int]:
+        return sorted(rank for ranks in self.nodes[name].standbys.values() for rank in ranks)
 
     def _set_state(self, name: str, state: NodeState) -> None:
         logger.debug("%s is %s", name, state.value)
@@ -342,7 +363,7 @@ class NodePool:
         self._agents.changes.notify()
 
     def _assign(self, without: Collection[str] = ()) -> list[str]:
-        available = self.available(without)
+        available = self._standbys_first(self.available(without))
         is_given = not self.active and any(self.nodes[name].agent.registration.has_given_rank for name in available)
         domains = NO_DOMAINS if is_given else self.domains
         return assign_group_ranks(self.active, available, self.size, domains, self.last_resort)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -238,6 +238,7 @@ class RayRestarts(InPlaceRestarts):
         survivors: Mapping[str, Survivors | None],
         assignment: RankAssignment,
         source: Source | None,
+        may_rejoin: Callable[[SetUp], bool],
         *,
         cold: bool,
     ) -> SetUp | None:

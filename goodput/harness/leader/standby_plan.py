@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from goodput.config.job import Job
 from goodput.harness.protocol.commands import Address, StartWorkers
 from goodput.harness.protocol.standbys import ReadyStandbys, StandbyKey, StandbyProblem
 
@@ -14,11 +13,12 @@ _MOST_FAILURES = 3
 _LONGEST_PAUSE = 600.0
 
 
-def standby_key(job: Job, start: StartWorkers, workers: int) -> StandbyKey:
+def standby_key(start: StartWorkers, workers: int) -> StandbyKey:
     """Of the standbys that could be the workers which this command starts."""
+    arguments = start.code.arguments if start.code else None
     return StandbyKey(
-        code=job.program.target if job.program else "",
-        arguments=tuple(job.program.args) if job.program else (),
+        code=start.code.version if start.code else None,
+        arguments=None if arguments is None else tuple(arguments),
         world_size=start.world_size,
         nodes=start.group_world_size,
         group_rank=start.group_rank,

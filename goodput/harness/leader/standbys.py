@@ -45,6 +45,8 @@ class Standbys:
         self._roused: dict[str, list[StandbyKey]] = {}
         self._held: tuple[Attempt, FromMemory | None, contextlib.ExitStack] | None = None
         self._readers = 0
+        self._coming: commands.Code | None = None
+        self._has_tried_coming = False
         self._loop = 0, 0
         """The attempt, and its loop, that standbys have last been kept for."""
 
@@ -55,16 +57,32 @@ class Standbys:
             del self.ready[node]
             self._roused.pop(node, None)
 
-    def keep_for_warm_restart(self, attempt: Attempt) -> None:
+    def keep_for_warm_restart(self, attempt: Attempt, coming: commands.Code | None) -> None:
+        """On the code that the job runs, or on the one that is `coming` with an update."""
         nodes = attempt.assignment.nodes
         if self._is_busy(_ALL_NODES):
             return
+        if coming != self._coming:  # one version's failures say nothing of the other
+            self._coming = coming
+            self._has_tried_coming = False
+            self._setbacks.pop(_ALL_NODES, None)
         store = standby_plan.meeting_place(self.ready, nodes[0])
-        keys = {node: attempt.standby_command(node, store).standbys for node in nodes} if store else {}
+        keys = {node: attempt.standby_command(node, store, coming).standbys for node in nodes} if store else {}
         is_whole = bool(keys) and standby_plan.are_all_ready(self.ready, keys)
         self._drop_all_but(lambda node, key: is_whole and keys.get(node) == key)
-        if not is_whole and self._setbacks[_ALL_NODES].allows_try(now()):
-            self._making[_ALL_NODES] = None, create_task(self._make_together(attempt))
+        if coming and (is_whole or self._setbacks[_ALL_NODES].tries):
+            self._has_tried_coming = True
+            self._agents.changes.notify()
+        elif not is_whole and self._setbacks[_ALL_NODES].allows_try(now()):
+            self._making[_ALL_NODES] = None, create_task(self._make_together(attempt, coming))
+
+    def is_preparing(self, attempt: Attempt, coming: commands.Code | None) -> bool:
+        """Whether an update's code has yet to set up beside this attempt, or to fail at that once."""
+        job = self._context.job
+        is_unattached = attempt.is_stepping and not attempt.is_attached
+        if coming is None or is_unattached or job.restarts_in_place or not job.settings.standby:
+            return False
+        return not (self._coming == coming and self._has_tried_coming)
 
     def keep_for_restart_in_place(self, attempt: Attempt, suspects: Sequence[str]) -> None:
         if attempt.later_loops and self._loop != (attempt.number, attempt.later_loops):
@@ -162,12 +180,12 @@ class Standbys:
         if problem and problem.is_replay and (is_urgent or self._setbacks[node].is_final):
             self._on_replay_problem(problem.reason)
 
-    async def _make_together(self, attempt: Attempt) -> None:
+    async def _make_together(self, attempt: Attempt, code: commands.Code | None) -> None:
         first = attempt.assignment.nodes[0]
         opened = await self._agents.request({first: commands.OpenStore(for_standbys=True)}, REQUEST_TIMEOUT)
         if opened.failures or attempt.has_ended:
             return self._note(_ALL_NODES, "the standbys", _UNANSWERED)
-        starts = {node: attempt.standby_command(node, opened.values[first]) for node in attempt.assignment.nodes}
+        starts = {node: attempt.standby_command(node, opened.values[first], code) for node in attempt.assignment.nodes}
         problems: list[StandbyProblem] = []
 
         async def make(node: str, start: commands.StartWorkers) -> None:

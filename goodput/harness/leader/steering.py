@@ -16,6 +16,7 @@ from goodput.harness.leader.node_pool import NodePool
 from goodput.harness.leader.on_checkpoint import CheckpointCommands
 from goodput.harness.leader.pinned_code import CodeVersions
 from goodput.harness.leader.requested_stops import RequestedStops
+from goodput.harness.leader.standbys import Standbys
 from goodput.harness.leader.updates import Updates
 from goodput.harness.protocol import commands, reports, worker
 from goodput.ledger.events import Status
@@ -39,13 +40,14 @@ class Steering:
         checkpoints: CheckpointCoordinator,
         earlier: EarlierSteps,
         attempt: Callable[[], Attempt | None],
+        standbys: Standbys,
     ) -> None:
         self._context = context
         self._manager = manager
         self._checkpoints = checkpoints
         self._attempt = attempt
         self._versions = CodeVersions(context, earlier)
-        self.updates = Updates(context, checkpoints, self._versions, earlier, self._send_hold)
+        self.updates = Updates(context, checkpoints, self._versions, earlier, self._send_hold, standbys)
         self.stops = RequestedStops(context)
         self._commands = CheckpointCommands(context, pool, manager, lambda: self._running is not None)
         self._running: Attempt | None = None

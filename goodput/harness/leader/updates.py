@@ -7,7 +7,7 @@ to go back is only to restart. Whatever cuts an update short, a new leader inclu
 import enum
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ from goodput.harness.leader.checkpoint_coordinator import CheckpointCoordinator
 from goodput.harness.leader.context import LeaderContext, StopReason, StopRequest
 from goodput.harness.leader.monitors.resumes import EarlierSteps
 from goodput.harness.leader.pinned_code import CodeVersions
+from goodput.harness.leader.standbys import Standbys
 from goodput.harness.protocol import commands, reports, worker
-from goodput.harness.protocol.worker import FromMemory, Source
+from goodput.harness.protocol.worker import FromMemory, SetUp, Source
 from goodput.ledger.events import CodeComparison, OnTrial, UpdateBegan, UpdateEnded, UpdateVerdict
 from goodput.monitors import trials
 from goodput.monitors.trials import Measurements
@@ -116,8 +117,10 @@ class Updates:
         versions: CodeVersions,
         earlier: EarlierSteps,
         on_stop_step: Callable[[], None],
+        standbys: Standbys,
     ) -> None:
         """`on_stop_step` is called when `stop_step` has changed."""
+        self._standbys = standbys
         self._context = context
         self._ledger = context.ledger
         self._state = context.ledger.state.steering
@@ -188,18 +191,10 @@ class Updates:
         is_there = not isinstance(plan.source, FromMemory) or self._checkpoints.is_still_there(plan.source)
         return is_there and self._baseline is not None
 
-    def on_same_code(
-        self, survivors: Mapping[str, commands.Survivors | None], plan: AttemptPlan
-    ) -> dict[str, commands.Survivors | None]:
-        """Of these parked workers, those that have imported the code that the plan is for."""
-        if plan.is_trial:
-            return {}
-        rejected = self._ledger.state.lineage.trials
-        return {
-            node: each
-            for node, each in survivors.items()
-            if each and each.set_up.attempt >= self._state.code_since and each.set_up.attempt not in rejected
-        }
+    def may_rejoin(self, plan: AttemptPlan, set_up: SetUp) -> bool:
+        """Whether the parked workers and the standbys of this set-up have imported the code that the plan is for."""
+        is_rejected = set_up.attempt in self._ledger.state.lineage.trials
+        return not (plan.is_trial or is_rejected) and set_up.attempt >= self._state.code_since
 
     def begin_attempt(self, attempt: Attempt, plan: AttemptPlan) -> None:
         self._held_at = 0
@@ -328,6 +323,8 @@ class Updates:
     async def _follow_old_code(self, attempt: Attempt) -> None:
         update = self._state.update
         assert update is not None
+        # Before the old code's steps are timed, which a set-up beside them would slow.
+        await self._changes.until(lambda: not self._standbys.is_preparing(attempt, self.coming_code))
         size = attempt.assignment.world_size
         baseline = _Baseline(attempt.number, None, Measurements(range(0), size))
         if update.steps:

@@ -7,8 +7,9 @@ import msgspec
 
 from goodput.checkpoint.snapshot.records import ShardLocation, SnapshotId, SnapshotShard
 from goodput.harness.protocol.imports import PreloadPlan
+from goodput.harness.protocol.standbys import StandbyKey, StandbyProblem
 from goodput.harness.protocol.status_page import Verdict
-from goodput.harness.protocol.worker import NotRecoverable, OwnCheckpoint, SetUp, Source
+from goodput.harness.protocol.worker import OwnCheckpoint, SetUp, Source
 from goodput.ledger.events import Status
 from goodput.monitors.checks.links import Probe, ProbeResult
 from goodput.monitors.fingerprints import Fingerprints
@@ -143,16 +144,38 @@ class StartWorkers(Request[bool], frozen=True, kw_only=True):
     swaps_groups: bool = False
     """The workers get process groups that can be made again, as a later restart in place needs."""
     is_standby: bool = False
+    standbys: StandbyKey | None = None
+    """The key of the standbys that this makes, or that are to be the workers if they are ready."""
 
     @property
     def is_in_place(self) -> bool:
         return self.set_up.attempt != self.attempt
 
 
-class Rehearse(Request[NotRecoverable | None], frozen=True):
-    """Have a spare start standby workers. The reply comes when they have parked, or says why they have not."""
+class MakeStandbys(Request[StandbyProblem | None], frozen=True):
+    """Start the standbys that this key lacks. The reply comes when they sleep, or says why they do not."""
 
     start: StartWorkers
+    may_rehearse: bool = False
+
+
+class RehearseStandbys(Request[StandbyProblem | None], frozen=True):
+    """Have standbys for a restart in place run throwaway steps from this snapshot, and sleep again."""
+
+    key: StandbyKey
+    source: Source
+
+
+class RouseStandbys(_Message, frozen=True):
+    """These may soon be called, and are to take their memory back. The node's others are to sleep."""
+
+    keys: list[StandbyKey]
+
+
+class DropStandbys(_Message, frozen=True):
+    """End these standbys."""
+
+    keys: list[StandbyKey]
 
 
 class Survivors(msgspec.Struct, frozen=True):
@@ -189,6 +212,8 @@ class KeepSnapshots(_Message, frozen=True):
 
 class OpenStore(Request[Address], frozen=True):
     """Host a fresh c10d store for the workers. The reply is its address."""
+
+    for_standbys: bool = False
 
 
 class StartRayHead(Request[Address], frozen=True):
@@ -452,6 +477,10 @@ WorkerCommand = (
     | LinkCommand
     | GetPreloadPlan
     | WarmUp
+    | MakeStandbys
+    | RehearseStandbys
+    | RouseStandbys
+    | DropStandbys
 )
 SnapshotCommand = (
     VerifySnapshot
@@ -475,7 +504,6 @@ Command = (
     | Shutdown
     | LeaderResigned
     | StartWorkers
-    | Rehearse
     | StopWorkers
     | ReleaseSnapshots
     | KeepSnapshots

@@ -8,6 +8,7 @@ import msgspec
 from goodput.checkpoint.snapshot.records import SnapshotShard
 from goodput.errors import CorruptCheckpointError, GoodputError, is_transient
 from goodput.harness.protocol.actors import Fate
+from goodput.harness.protocol.standbys import ReadyStandbys
 from goodput.harness.protocol.steps import StepRecord
 from goodput.harness.protocol.worker import WorkerEvent
 from goodput.ledger.events import Status
@@ -62,6 +63,12 @@ class GpuFailed(_Message, frozen=True):
 
 class GpuWarned(_Message, frozen=True):
     """One of the job's GPUs has had an error that is not fatal, and may soon have one that is."""
+
+
+class StandbysChanged(_Message, frozen=True):
+    """All the standbys that are now ready on this node."""
+
+    ready: list[ReadyStandbys]
 
 
 class Heartbeat(_Message, frozen=True):
@@ -213,6 +220,7 @@ Report = (
     | GpusDetected
     | GpuFailed
     | GpuWarned
+    | StandbysChanged
     | Heartbeat
     | Interrupted
     | StopReplica

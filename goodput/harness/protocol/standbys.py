@@ -8,9 +8,10 @@ from goodput.harness.protocol.worker import SetUp
 class StandbyKey(msgspec.Struct, frozen=True, kw_only=True):
     """What a node's standbys were made for. An attempt uses them only if it has an equal key for that node."""
 
-    code: str
-    """Which code they run."""
-    arguments: tuple[bytes, ...]
+    code: str | None
+    """The version of the pinned code that they run."""
+    arguments: tuple[bytes, ...] | None
+    """Those that an update has given it."""
     world_size: int
     nodes: int
     group_rank: int

@@ -32,12 +32,12 @@ class Interrupted(BaseException):
 
 
 class WorkerState(enum.IntEnum):
-    """Where a worker's process stands to the job's attempts. Only a restart in place takes it out of `TRAINING`."""
+    """Where a worker's process stands to the job's attempts. Only restarts in place and standbys leave `TRAINING`."""
 
     TRAINING = 0
     """It is a rank of an attempt, from its set-up to its exit handlers."""
     REHEARSING = 1
-    """It sets up alone on recorded answers, and runs throwaway steps."""
+    """It sets up as a replacement or a standby, and may run throwaway steps."""
     LEAVING = 2
     """It runs the rest of a step that does not count, and then rejoins."""
     PARKED = 3
@@ -102,10 +102,13 @@ class StatusFields(ctypes.Structure):
         ("script_ended", ctypes.c_bool),
         ("waiting_for_agent", ctypes.c_bool),
         ("recoverable", ctypes.c_bool),  # it is in a loop that can go on in place
+        ("counts_for_itself", ctypes.c_bool),  # that loop has an iterator with a count that no restore sets
         ("state", ctypes.c_int64),
         # The agent's.
         ("interruption", ctypes.c_int64),
         ("dismissed", ctypes.c_bool),  # a parked worker has no next attempt
+        ("roused", ctypes.c_bool),  # a sleeping standby is to take its memory back
+        ("is_called", ctypes.c_bool),  # it has been given an attempt, and so is no standby
         ("snapshot_every", ctypes.c_int64),
         ("stopping", ctypes.c_bool),  # wait at the next step boundary until `stop_at` is known
         ("stop_at", ctypes.c_int64),
@@ -155,7 +158,15 @@ class StatusPage:
     def reset(self) -> None:
         """Make it as new for another attempt, but for what says which process has it. That process must be parked."""
         fields = StatusFields(step=-1, phase=-1, stop_at=-1, snapshot_every=1)
-        for name in ("pid", "debug_thread_id", "imports_goodput", "recoverable", "state"):
+        for name in (
+            "pid",
+            "debug_thread_id",
+            "imports_goodput",
+            "recoverable",
+            "counts_for_itself",
+            "state",
+            "is_called",
+        ):
             setattr(fields, name, getattr(self.fields, name))
         self._memory[:_RING] = bytes(fields)
         self._fingerprints_read = 0

@@ -164,7 +164,9 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     set_up: SetUp | None = None
     """With restarts in place: the newest."""
     is_standby: bool = False
-    """It rehearses on a spare while the job trains on, and then parks."""
+    """It sets up while the job trains on, and then sleeps. Given a `source`, it rehearses on that."""
+    gpu_room: tuple[str, int] | None = None
+    """For a standby beside a worker: their GPU, and the bytes of it that the standby may take."""
     handover: NextAttemptIO | None = None
     ray: RayContext | None = None
 
@@ -172,6 +174,11 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     def is_rehearsal(self) -> bool:
         """For a new process: whether it sets up alone, to join the others later."""
         return self.set_up is not None and (self.set_up.attempt != self.attempt or self.is_standby)
+
+    @property
+    def will_restore(self) -> bool:
+        """Whether `attach` is going to load state. A standby learns which only when it is called."""
+        return self.source is not None or self.is_standby
 
     def prefers_own_checkpoint(self, step: int) -> bool:
         """Whether a framework whose newest checkpoint is of this step is to start as it would without goodput."""
@@ -374,6 +381,17 @@ class Unparked(msgspec.Struct, tag=True, frozen=True):
     """The worker has taken its `NextAttemptIO`."""
 
 
+class StandbyCalled(msgspec.Struct, tag=True, frozen=True):
+    """From the agent: a standby has become a worker of this attempt."""
+
+
+class Recoverable(msgspec.Struct, tag=True, frozen=True):
+    """From the agent: all of its workers are in a loop that can go on in place."""
+
+    counts_for_itself: bool = False
+    """See `LiveState.counts_for_itself`."""
+
+
 class NotRecoverable(msgspec.Struct, tag=True, frozen=True):
     """The job cannot restart in place."""
 
@@ -467,6 +485,8 @@ WorkerEvent = (
     | StartProfile
     | Parked
     | Unparked
+    | StandbyCalled
+    | Recoverable
     | NotRecoverable
     | Signalled
     | Warned

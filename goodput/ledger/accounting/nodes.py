@@ -79,6 +79,9 @@ class NodeTimes:
         self.gpus: Counter[NodeState] = Counter()
         self.inactive: dict[str, NodeState] = {}
         """The nodes that are not active, the most recently changed last."""
+        self.standbys = 0
+        """How many are ready, on all nodes."""
+        self._standbys: dict[str, int] = {}
         self.has_gpus = False
         self.had_spares = False
         self._states: dict[str, NodeState] = {}
@@ -121,6 +124,7 @@ class NodeTimes:
         self._gpus[name] = gpus
         self._enter(name, event.state)
         self._count(name, 1)
+        self._set_standbys(name, event.standbys)
         self.has_gpus |= gpus > 0
         self.had_spares |= event.state == "spare" and bool(self._active) and name not in self._active
         if name in self._active:
@@ -162,7 +166,13 @@ class NodeTimes:
         if state != "active":
             self.inactive[name] = state
 
+    def _set_standbys(self, name: str, count: int) -> None:
+        self.standbys += count - self._standbys.pop(name, 0)
+        if count:
+            self._standbys[name] = count
+
     def _drop(self, name: str) -> None:
+        self._set_standbys(name, 0)
         self._count(name, -1)
         self.spans[name][-1].ended = self._time
         self.inactive.pop(name, None)

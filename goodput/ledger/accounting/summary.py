@@ -36,10 +36,12 @@ class IncidentSummary(msgspec.Struct, kw_only=True):
     seconds: dict[str, float] | None = None
     """By `incidents.PARTS`: the downtime, split, and the lost work. None if the job went on."""
     restart: Restart | None = None
+    standby: bool = False
+    """Whether the restart used one."""
     start_seconds: dict[StartPart, float] | None = None
     """Of a new worker, until its first step had ended. None if no worker was new."""
     restored_from: str | None = None
-    """These four describe the attempt that followed."""
+    """These five describe the attempt that followed."""
     exact: bool | None = None
     """Whether that resume agrees with what came before. None if there was nothing to compare."""
     differs: list[Difference] = []

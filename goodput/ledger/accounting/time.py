@@ -292,6 +292,7 @@ class TimeAccounting:
         self.incident_costs.restarted = incident = self.incident_costs.downtime_incident
         if incident:
             incident.restart = event.restart
+            incident.standby = event.standby
             incident.start_seconds = None
 
     def _resumed(self, event: events.Resumed, time: float) -> None:

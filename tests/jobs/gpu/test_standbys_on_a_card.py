@@ -25,4 +25,6 @@ def test_a_standby_runs_out_of_memory_before_its_worker_does(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     words = [*GOODPUT, "run", "--standby", "--snapshot-every=5", "--max-restarts=0", "--run-dir=run", "job.py"]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False, timeout=120)
-    assert done.returncode == 0 and "will be tried again: rank 0 raised torch.OutOfMemoryError" in done.stderr, done.stderr
+    assert done.returncode == 0 and "will be tried again: rank 0 raised torch.OutOfMemoryError" in done.stderr, (
+        done.stderr
+    )

@@ -117,5 +117,7 @@ def test_a_run_that_the_server_refuses_to_resume_is_begun_anew(monkeypatch):
         return "a new run"
 
     monkeypatch.setitem(sys.modules, "wandb", wandb := SimpleNamespace(run=None, init=init))
-    Loggers(SimpleNamespace(spec=SimpleNamespace(history="run-0", rollbacks=0), obstacles=[]))._resume_wandb()
+    Loggers(
+        SimpleNamespace(spec=SimpleNamespace(history="run-0", rollbacks=0, is_standby=False), obstacles=[])
+    )._resume_wandb()
     assert wandb.init() == "a new run"

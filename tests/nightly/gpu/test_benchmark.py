@@ -4,12 +4,16 @@ import sys
 
 import pytest
 
-from tests.jobs.gpu.test_benchmark import ROOT, assert_recovers
+from tests.jobs.gpu.test_benchmark import ROOT, assert_recovers, rows
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "groups"])
 def test_recovery(lab, layout):
     assert_recovers(lab, layout)
+
+
+def test_standbys(lab):
+    assert [ours.partition("; ")[2] for _, ours, *_ in rows(lab, "standbys")[2:4]] == ["bit-identical"] * 2
 
 
 def test_the_frameworks(lab):

@@ -1,7 +1,8 @@
 """Import it into any script, to inject faults and to note each step. It needs nothing of goodput.
 
 OUT      a folder, in which each rank notes the digest of its parameters after each step of its first optimizer
-FAULTS   such as kill@8,raise@14,hang@20. Each strikes the last rank once, just before that update
+FAULTS   such as kill@8,raise@14,hang@20. Each strikes the last rank once, just before that update.
+         standby@4 only waits there until goodput has its standbys
 AWAIT    a pattern of files. The first update waits for one, which a job of such short steps could otherwise outrun
 TIME_SNAPSHOTS   if set, each of goodput's snapshots is noted as a save
 """
@@ -58,6 +59,16 @@ def time_saves(owner, name):
     setattr(owner, name, timed)
 
 
+def _await_standbys():
+    """Until every rank's has slept for two seconds, and so has rehearsed too."""
+    since = time.monotonic()
+    while time.monotonic() < since + 2:
+        time.sleep(0.1)
+        ready = json.loads(Path("run/nodes.json").read_text())["standbys"]
+        if sum(map(len, ready.values())) < int(os.environ["WORLD_SIZE"]):
+            since = time.monotonic()
+
+
 def _before(optimizer, *_):
     while "AWAIT" in os.environ and _is_watched(optimizer) and not any(Path().glob(os.environ["AWAIT"])):
         time.sleep(0.05)
@@ -66,6 +77,10 @@ def _before(optimizer, *_):
     for fault in filter(None, os.environ.get("FAULTS", "").split(",")):
         kind, step = fault.split("@")
         if _steps(optimizer) + 1 == int(step) and not (mark := Path(os.environ["OUT"], fault)).exists():
+            if kind == "standby":
+                _await_standbys()
+                mark.touch()
+                continue
             _note("fault", kind=kind)
             mark.touch()
             if kind == "kill":

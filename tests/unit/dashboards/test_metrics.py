@@ -57,6 +57,14 @@ def test_the_series_say_what_the_ledger_says():
     assert {key: found[key] for key in expected} == pytest.approx(expected)
 
 
+def test_the_standbys_of_all_nodes_are_counted():
+    accounting, seen = fold(*TEN_STEPS), []
+    for node, state, count in (("n1", "active", 8), ("n9", "spare", 16), ("n1", "active", 7), ("n9", "lost", 0)):
+        accounting.apply(e.NodeChanged(time=20, node=node, state=state, standbys=count))
+        seen.append(samples(accounting)["standbys",])
+    assert seen == [8, 24, 23, 7]
+
+
 def test_a_stall_shows_until_the_job_goes_on_or_is_restarted():
     accounting, seen = fold(*TEN_STEPS), []
     for event in (

@@ -59,7 +59,18 @@ def test_the_page_opens_offline_in_light_and_dark_with_everything_on_it(browser,
         with opened(browser, tmp_path, color_scheme=scheme, viewport={"width": width, "height": 800}) as page:
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
             titles = [title.split()[0] for title in page.locator("h2").all_text_contents()]
-            assert titles == ["Incidents", "Time", "What", "Roles", "RL", "Timeline", "Cost", "From", "Actors", "Phases"]
+            assert titles == [
+                "Incidents",
+                "Time",
+                "What",
+                "Roles",
+                "RL",
+                "Timeline",
+                "Cost",
+                "From",
+                "Actors",
+                "Phases",
+            ]
             assert all(line.bounding_box()["width"] > 100 for line in page.locator("path.line.step").all())
             page.locator("a.mark circle").first.click(force=True)
             incident = page.locator("details:target").inner_text()

@@ -104,6 +104,12 @@ def test_each_recovery_costs_what_it_should():
     assert replay(OURS, (1050, "planned")) == ({"planned": 1}, {"checkpoint": 30, "restart": 1200, "waiting": 300})
 
 
+def test_standbys_shorten_their_share_of_restarts_and_failovers():
+    standbys = {"standby_percent": 50, "standby_time": 2}
+    assert replay(OURS, (1050, "crash"), **standbys)[1]["restart"] == 600 + 61
+    assert replay(OURS, (1050, "gpu_fault", 2), **standbys)[1]["restart"] == 600 + 91
+
+
 def test_restarts_in_place_cost_their_own_time():
     assert replay(OURS, (1050, "crash"), in_place_percent=50, in_place_time=2)[1]["restart"] == 600 + 61
 

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from goodput.ledger import events as e
@@ -61,8 +62,17 @@ def test_a_slow_restart_gets_the_remedy_for_its_largest_part():
     parts = {"imports": 1.0, "set_up": 9.0, "compilation": 30.0}
     summary = fold(*first, *second, e.StartProfiled(time=240, seconds=parts)).summary()
     assert (summary.incidents[0].restart, summary.incidents[0].start_seconds) == ("warm", parts)
-    assert gains(summary) == {"slow_restarts": 30}
+    assert gains(summary) == {"slow_restarts": 30, "standbys": 10}
     assert summary.advice[0].change.startswith("Compile one block")
+
+
+@pytest.mark.parametrize(("standby", "expected"), [(False, 40), (True, None)])
+def test_standbys_are_advised_unless_the_run_has_used_them(standby, expected):
+    first = [launched(0), started(0), e.Resumed(time=0, step=0, source="none"), *steps(0, 100), crash(100)]
+    again = msgspec.structs.replace(started(100, 1), in_place=True, standby=standby)
+    second = [again, e.Resumed(time=140, step=100, source="memory"), *steps(140, 100)]
+    summary = fold(*first, *second, e.StartProfiled(time=240, seconds={"set_up": 10.0, "compilation": 30.0})).summary()
+    assert gains(summary).get("standbys") == expected
 
 
 def test_the_promised_goodput_is_that_of_the_run_without_the_loss():

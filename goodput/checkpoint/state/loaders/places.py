@@ -39,7 +39,8 @@ class SamplerEpoch:
         return _epoch_of(self._counting[0]) if self._counting else None
 
     def resume(self, epoch: int | None) -> None:
-        self._asked = self.value
+        if not (self._behind and self._asked is not None and self.value == self._asked + self._behind):
+            self._asked = self.value  # else that is ours, from an earlier restore in place
         if epoch is not None and self._asked is not None:
             self._behind = epoch - self._asked
             self.set(epoch)

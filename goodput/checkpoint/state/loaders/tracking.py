@@ -306,6 +306,8 @@ class Batches(torch_private.LoaderIterator):
         with ignoring(TypeError):  # it has no length
             is_at_end = place.point.done >= len(tracked.loader)
         is_next = self.current is None and start.epoch is not None and tracked.epoch.value == start.epoch + 1
+        if self.current and start.epoch is not None and tracked.epoch.value != start.epoch + 1:
+            return False  # the script has worked that out for the step of a standby's rehearsal
         return (is_next and is_at_end is not False) or bool(is_at_end and tracked.expects_next_epoch())
 
     def _begin(self) -> None:

@@ -136,7 +136,7 @@ def new_worker_spec(
     node: NodeResources, job: Job, start: StartWorkers, local_rank: int, buffers: SnapshotBufferConfig
 ) -> WorkerSpec:
     """For one of the node's workers, in a new process."""
-    if program := job.program:
+    if program := program_with(job.program, start.code):
         arguments = macros.substitute([os.fsdecode(word) for word in program.args], str(local_rank))
         program = msgspec.structs.replace(program, args=[os.fsencode(word) for word in arguments])
     return msgspec.structs.replace(

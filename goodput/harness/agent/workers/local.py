@@ -315,6 +315,7 @@ class LocalWorkers:
     async def _make_standbys(self, start: commands.StartWorkers, may_rehearse: bool) -> StandbyProblem | None:
         config = self._job.config
         workers = config.nproc_per_node
+        await self._resources.code.prepare(start.code)
         if start.swaps_groups and shares_store(self._setup.environment, config):
             self._unused_store = self._unused_store or await to_daemon_thread(lambda: self._interface.host_store(0))
             start = replace(start, master=(self._interface.advertised, self._unused_store.port))

@@ -13,6 +13,7 @@ from goodput.checkpoint.snapshot.buffers import SnapshotBufferConfig
 from goodput.harness.agent.gpus import NodeGpus
 from goodput.harness.agent.node_service import Send
 from goodput.harness.agent.output import Environments, relays
+from goodput.harness.agent.pinned_code import command_with
 from goodput.harness.agent.workers import standby_room
 from goodput.harness.agent.workers.environment import shares_store
 from goodput.harness.agent.workers.group import NodeResources, new_worker_spec
@@ -173,7 +174,8 @@ class NodeStandbys:
             spec = replace(spec, gpu_room=(gpu.uuid, room))
         on_event = functools.partial(self._on_event, made)
         on_exit = functools.partial(self._on_exit, made)
-        duty = WorkerAssignment(spec, job.command, *relays("/dev/null", "/dev/null", log), on_event, on_exit)
+        command = command_with(job.command, job.program, start.code)
+        duty = WorkerAssignment(spec, command, *relays("/dev/null", "/dev/null", log), on_event, on_exit)
         folder = node.control_folder / f"standby-{next(self._numbers)}-rank-{rank}"
         worker = made.workers[rank] = self._pool.add_standby(rank, folder, duty)
         environments[local_rank] |= {SPEC_VARIABLE: str(folder), "TORCHELASTIC_ERROR_FILE": ""}
