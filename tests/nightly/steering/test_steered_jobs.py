@@ -9,6 +9,7 @@ import pytest
 
 from goodput.drill.faults import signal_tree
 from goodput.store.run_dir import RunDir
+from goodput.store.status import read_cluster_status
 from tests.support.jobs import GOODPUT, free_port, wait_until
 from tests.support.machines import PATIENT, until_states
 from tests.support.steering import assert_as_if_unbroken, trains_on, update, write_job, write_recipe
@@ -187,3 +188,27 @@ def test_a_script_that_does_not_attach_can_be_stopped_and_switched_but_not_saved
     job.until_said("version two")
     assert lab.goodput("stop", lab.run_dir).wait() == "The job has stopped\n"
     job.wait(75)
+
+
+def test_with_standbys_the_new_code_sets_up_while_the_old_trains_on(lab):
+    job = lab.run("--standby", write_job(lab))
+    trains_on(lab, job)
+    write_recipe(lab, "broken", at_import="def (")
+    assert "raised SyntaxError" in update(lab, "--trial=5", code=1)
+    write_recipe(lab, "diverging", "[each.grad.mul_(-20) for each in model.parameters()]")
+    assert "turned back, for its loss" in update(lab, "--trial=12", code=1)
+    trains_on(lab, job, "first")
+    write_recipe(lab, "second", at_import="open('imported', 'a').write(f'{time.time()}\\n')")
+    assert "kept: identical for 5 steps" in update(lab, "--trial=5")
+    kept = trains_on(lab, job, "second")
+    imported = float((lab.folder / "imported").read_text().split()[0])
+    assert sum(each["time"] > imported for each in lab.events("step", rank=0, name="first")) >= 5
+
+    job.until(lambda: read_cluster_status(RunDir(lab.run_dir)).standbys, "new standbys")
+    os.kill(kept["pid"], signal.SIGKILL)
+    job.until(lambda: lab.events("step", attempt=kept["attempt"] + 1), "the restart")
+    trains_on(lab, job, "second")
+    lab.goodput("stop", lab.run_dir).wait()
+    job.wait(75)
+    assert [each.get("standby", False) for each in lab.ledger("attempt_started")[-4:]] == [True, False, True, True]
+    assert_as_if_unbroken(lab, "second")

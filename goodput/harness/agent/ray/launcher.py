@@ -8,8 +8,6 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from msgspec.structs import replace
-
 from goodput.config.program import Program
 from goodput.harness.agent.workers.handle import WorkerHandle
 from goodput.harness.process import helper_command
@@ -26,7 +24,7 @@ from goodput.utils.log import ignoring
 # Ray sets these for each actor, or each job, after the worker has started.
 _PER_ACTOR = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "RAY_ADDRESS", "RAY_JOB_ID")
 _LONGEST_REQUEST = 16 << 20
-_PROGRAM = Program("ray", is_module=True, args=[])
+_PROGRAM = Program("ray-worker", is_module=True, args=[])
 
 
 class ActorLauncher:
@@ -43,8 +41,7 @@ class ActorLauncher:
         self.processes = Processes()
         self.is_cold = False
         self._servers = ForkServers(self.processes, _PROGRAM, dict.fromkeys(PER_WORKER, "") | dict(environment))
-        own_package = replace(_PROGRAM, target="__main__")
-        self.fork_servers = ForkServerManager(self._servers, own_package, 1, _PER_ACTOR, timeout, warn, lambda _: None)
+        self.fork_servers = ForkServerManager(self._servers, _PROGRAM, 1, _PER_ACTOR, timeout, warn, lambda _: None)
         self._make_handle = make_handle
         self._unlearnt: dict[WorkerHandle, list[ImportRecord]] = {}
         self._positions: dict[WorkerHandle, ImportRecord] = {}

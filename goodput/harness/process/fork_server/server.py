@@ -39,7 +39,8 @@ from goodput.utils.gc import gc_disabled
 class Preloader:
     """Imports a plan's modules. An import cannot be undone, so after an unsafe one it only looks for more."""
 
-    def __init__(self, own_package: str | None, own_folders: list[str]) -> None:
+    def __init__(self, main_modules: list[str], own_folders: list[str]) -> None:
+        """`main_modules` are those that `-m` runs, for which an import would start the program."""
         self.found: dict[str, UnsafeImport] = {}
         """The modules that should not have been imported."""
         self.environment_set: EnvironmentChanges = {}  # by the modules, as they were imported
@@ -47,12 +48,11 @@ class Preloader:
         self.seeds = Seeds()
         self._stack = ImportStack(self._check_fork_safety, self._note_import)
         self.variables = VariableWatch(lambda: list(self._stack.modules), self._note_use)
-        self._own_package = own_package
         self._own_folders = own_folders
         self._launch = dict(os.environ)
         self._launch_path = list(sys.path)
         self._skipped: dict[str, UnsafeImport] = {}
-        self._tried: set[str] = set()
+        self._tried = set(main_modules)
         self._headers: dict[Path, int] = {}
         self._varying: frozenset[str] = frozenset()
         self._threads: dict[str, list[str]] = {}  # and the modules that started each
@@ -172,7 +172,7 @@ class Preloader:
             return True
         places = list(spec.submodule_search_locations or [spec.origin or ""])
         folders = {Path(place).parent for place in places}
-        if spec.name == self._own_package or any(str(folder) in self._own_folders for folder in folders):
+        if any(str(folder) in self._own_folders for folder in folders):
             return False
         if installed := all(map(_holds_installed_packages, folders)):
             self._headers |= {folder: _header(folder) for folder in folders - self._headers.keys()}
@@ -217,7 +217,8 @@ def main() -> None:
 
 def _preloader_for(program: Program) -> Preloader:
     sys.argv[:] = script_argv(program)  # some libraries look at it as they load
-    return Preloader(program.target.partition(".")[0] if program.is_module else None, script_path_entry(program))
+    main_modules = [f"{program.target}.__main__", program.target] if program.is_module else []
+    return Preloader(main_modules, script_path_entry(program))
 
 
 def _preload(preloader: Preloader, request: Preload) -> Preloaded:
