@@ -21,8 +21,10 @@ _OUR_FRAMES = (str(Path(__file__).parent / "startup" / "boot.py"), "<frozen runp
 
 def report(agent: AgentClient, error: BaseException) -> None:
     at = monotonic()
-    if isinstance(error, SystemExit) and isinstance(error.__context__, GoodputError):  # as Hydra ends on any error
-        error = error.__context__
+    if isinstance(error, SystemExit) and (handled := error.__context__):
+        # Hydra prints any error, and exits.
+        is_hydras = any("/hydra/" in frame.filename for frame in traceback.extract_tb(error.__traceback__)[-2:])
+        error = handled if is_hydras or isinstance(handled, GoodputError) else error
     frames = traceback.extract_tb(_scripts_part(error.__traceback__))
     frames[:] = [frame for frame in frames if frame.filename != exit_status.__file__]
     exited = isinstance(error, SystemExit)

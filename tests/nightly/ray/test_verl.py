@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import signal
 import time
 from statistics import mean
@@ -108,3 +109,9 @@ def test_a_lost_node_costs_at_most_a_step(verl, cluster, lab, lost):
         ("crash", "in_place", "memory"),
         ("node_lost", "warm", "memory"),
     ]
+
+
+def test_an_error_in_an_actor_is_named_although_hydra_exits_on_it(verl, cluster):
+    verl.start("actor_rollout_ref.actor.strategy=unknown")
+    cluster.wait(1)
+    assert re.search(r"the driver on n1 raised \w+Error: .*unknown.*; stopping: it failed the same way", cluster.output)

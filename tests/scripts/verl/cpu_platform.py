@@ -48,6 +48,9 @@ os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # which chooses the ordinary FSDP eng
 _init = torch.distributed.init_process_group  # verl asks for "cpu:gloo,cpu:gloo", which torch refuses
 torch.distributed.init_process_group = lambda backend=None, **options: _init("gloo", **options)
 
+torch.Tensor.pin_memory = lambda tensor: tensor
+importlib.import_module("torch.distributed.fsdp._init_utils")._check_module_states_for_sync_module_states = len
+
 importlib.import_module("verl.workers.rollout.base")._ROLLOUT_REGISTRY["cpu", "async"] = "cpu_engine.Sender"
 importlib.import_module("verl.workers.rollout.replica").RolloutReplicaRegistry.register(
     "cpu", lambda: importlib.import_module("cpu_engine").Replica

@@ -14,6 +14,7 @@ from goodput.utils.aio import now
 
 # Looks, and not seconds, so that the time for which the whole node was suspended does not count.
 _LOOKS_TO_BE_STOPPED = 6
+_ERROR_LINE = re.compile(r"^[\w.]+(?:Error|Exception)\b.{0,300}", re.MULTILINE)
 _LOST_ACTOR = re.compile(r"\b(ActorDied|ActorUnavailable|RayActor|OwnerDied|NodeDied|LocalRayletDied)Error\b")
 
 
@@ -56,6 +57,9 @@ class RayProcess:
         if self.is_stopped:
             finding = Finding("stopped_process", "root", "retry", "hang", "its process is stopped")
             return FailureCause(finding, "hung (its process is stopped)", "stopped_process", [], False)
+        if (raised := left.raised) and (found := _ERROR_LINE.findall(raised.traceback)) and "RayTask" in raised.name:
+            # Its own first line has only ids, which differ each time. The actor's error is the last in its text.
+            left = left._replace(raised=replace(raised, summary=found[-1]))
         cause = find_cause(left, signatures)
         printed = (left.raised.traceback if left.raised else "") or left.stderr
         if left.raised and self.actor.name == DRIVER and _LOST_ACTOR.search(printed):
