@@ -26,6 +26,13 @@ _DEVICE = types.SimpleNamespace(
 )
 
 
+class _Index(str):
+    """verl uses a GPU's index as a device, and also writes it after "cpu:"."""
+
+    def __format__(self, _):
+        return "0"
+
+
 @platform_manager.PlatformRegistry.register("cpu")
 class Cpu(platform_manager.PlatformCUDA):
     device_name = "cpu"
@@ -33,7 +40,7 @@ class Cpu(platform_manager.PlatformCUDA):
     set_device = synchronize = empty_cache = manual_seed = manual_seed_all = set_allocator_settings = _DEVICE.set_device
 
     def current_device(self):
-        return "cpu"
+        return _Index("cpu")
 
     def communication_backend_name(self):
         return "gloo"
