@@ -14,10 +14,10 @@ def test_a_run_of_format_1_reports_the_same_and_a_requeue_resumes_it(lab):
     lab.run_dir = shutil.copytree(sample / "slurm-7", lab.folder / "goodput-runs" / "slurm-7")
     shutil.copy(sample / "train.py", lab.folder)
     report = lab.report()
-    since = ("attempt", "log", "restart", "start_seconds", "exact", "differs")
+    since = ("attempt", "log", "restart", "start_seconds", "exact", "differs", "domains", "standby", "update")
     added = [tuple(map(each.pop, since)) for each in report["incidents"]]
-    assert added == [(0, "logs/attempt-0/rank-0.log", "warm", None, None, [])]
-    assert report["incidents"][0].pop("domains") == []
+    assert added == [(0, "logs/attempt-0/rank-0.log", "warm", None, None, [], [], False, None)]
+    assert report.pop("actors") is None
     assert report == json.loads((sample / "report.json").read_text())
 
     requeued = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}
