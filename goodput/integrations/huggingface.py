@@ -52,6 +52,13 @@ _LOOP_ARGUMENTS |= {"steps_trained_in_current_epoch", "resume_from_checkpoint"}
 def attach(trainer: T, state: Mapping[str, Any] | None = None, **options: Any) -> T:
     """Have `trainer.train()` restore the run's newest state, and keep saving it. Call on all ranks.
 
+    It attaches the model, optimizer, scheduler and gradient scaler, `trainer.state`'s counters and log history, the
+    state of callbacks, any model that a callback updates, and the sums from which the Trainer reports its loss.
+
+    At another batch size or number of ranks, a run of `num_train_epochs` takes as many steps as its remaining samples
+    need, and the Trainer's own learning-rate schedules keep their place. An iterable dataset can skip only whole
+    batches, so some of its samples may be repeated.
+
     `state` is anything else to attach, and `options` are those of `goodput.attach`. Give it, if only as `{}`, for a
     subclass that writes files of its own into its checkpoints.
     """

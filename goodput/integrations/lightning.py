@@ -258,6 +258,10 @@ class Position:
 class Goodput(Callback):
     """The Lightning callback. It has `trainer.fit` restore the run's newest state, and keep saving it.
 
+    It attaches the model, optimizers and schedulers, the loop's counters, the logged metrics, and the state of the
+    precision plugin, the data module and the other callbacks. An iterable that is no `DataLoader` is given its state if
+    it has a `state_dict`, and is otherwise read again up to its place.
+
     Args:
         state: Anything else to attach.
         tokens: Counts those in a batch. By default they are its `input_ids`, if it has any.

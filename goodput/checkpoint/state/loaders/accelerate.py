@@ -1,4 +1,7 @@
-"""A data loader that Accelerate has prepared. Its own `state_dict` is not exact, since it reads ahead."""
+"""A data loader that Accelerate has prepared. Its own `state_dict` is not exact, since it reads ahead.
+
+One that dispatches from the first rank resumes by reading up to its place.
+"""
 
 import itertools
 import sys
