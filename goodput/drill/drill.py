@@ -1,4 +1,10 @@
-"""`goodput drill`: run a job clean and under each fault, each time in a scratch run directory."""
+"""`goodput drill`: run a job clean and under each fault, each time in a scratch run directory.
+
+`crash` and `stop` send the last rank SIGKILL and SIGSTOP. `hang` puts it to sleep in a step, `slow_rank` doubles the
+time of its steps, and `exception` raises in its `run.recoverable()`. `node_loss` and `leader_loss` take away an agent,
+its workers and its memory, and a spare takes over. `preemption` sends an agent SIGTERM. `damaged_checkpoint` stops the
+job and flips a bit in its newest checkpoint. After those two, the job is launched again.
+"""
 
 import contextlib
 import os

@@ -3,6 +3,8 @@
 A kernel may be classed by the operator that launched it. A kernel's `External id` is its operator's. Older profilers
 put the `correlation` there instead, which leads only to the launch call on the host; the operator is then the innermost
 one around that call on its thread.
+
+The names for AMD's GPUs, and for NVIDIA's from Hopper on, come from public source code and profiles.
 """
 
 import functools

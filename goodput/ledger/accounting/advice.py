@@ -178,7 +178,7 @@ def _ends_launch(incident: IncidentSummary) -> bool:
 
 
 def _restarting(summary: Summary) -> Iterator[Advice]:
-    # A new launch is always cold.
+    # The start of a new launch is not a restart, and has the topic `startup`.
     failures = [each for each in summary.incidents if not each.planned and not _ends_launch(each)]
     warm = [each for each in failures if each.restart in ("warm", "in_place")]
     if cold := [each for each in failures if each.restart == "cold"]:
