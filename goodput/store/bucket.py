@@ -2,6 +2,11 @@
 
 An object cannot be appended to. So a `.jsonl` key is kept in pages, `KEY`, `KEY.1`, `KEY.2` and so on, of which only
 the last is ever written again.
+
+The default intervals give these estimates of the requests a second. At rest, the leader's lease, ledger and requests
+take about 5, whatever the job's size. At most 16 nodes send their logs, with one request for each that has grown. A
+spare takes 0.5 to look for compiled code, and as many again for each of up to 8 archives. An election among 1,000 nodes
+takes about 4,100 reads until one has won, and at most one more read and one write from each node.
 """
 
 import contextlib

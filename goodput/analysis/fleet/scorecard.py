@@ -2,7 +2,8 @@
 
 A suspect is a node that fails significantly more often than the others. If all nodes are alike, each fault falls on a
 node in proportion to its time at work. So, whatever the failure rate, a node's share of the faults is binomial, and its
-tail is an exact test.
+tail is an exact test. It only compares nodes with each other: it finds nothing if all are equally bad, and little among
+two or three.
 """
 
 import math
@@ -98,11 +99,16 @@ class Times(msgspec.Struct):
     """How long each part of a recovery took. A field is null if that never happened."""
 
     launch: Durations | None
+    """From the start of `goodput run` to the end of the first step."""
     detection: Durations | None
     restart: Durations | None
+    """From a fault until steps ran on the same nodes. Recoveries that waited or were cut short are left out."""
     failover: Durations | None
+    """As `restart`, but on other nodes."""
     queue: Durations | None
+    """From a requeue to the next launch."""
     repair: Durations | None
+    """An upper bound, since a node may be mended and idle."""
 
 
 class SpareCover(msgspec.Struct):
