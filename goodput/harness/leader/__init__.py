@@ -10,4 +10,11 @@
     monitors/                watch an attempt for hangs, stragglers and corruption
 
 Each piece of state has one owner, and the others change it only through that owner's methods.
+
+Each attempt's workers get a fresh store, since they add no prefix of their own and would read the addresses of dead
+peers. A node is told only where its own ranks' shards are, and its workers ask the leader's node for any others, so a
+restart's messages grow with the nodes and not with their square.
+
+A new leader reads a saved summary of the ledger and the events since. It waits for every node that was active or spare,
+for as long as they keep coming.
 """

@@ -7,4 +7,8 @@ daemons     the node's raylet, and on the head the cluster's GCS
 launcher    the stubs, and the fork server for their workers
 process     one process of the job
 workers     the attempts: what is reported, and who is kept when a trainer fails
+
+Ray's own start-up hook would not do, since a job has only one and some frameworks take it. An attempt is one run of the
+driver or, in place, of its trainers. Ray starts new trainers under the old handles, and their agent holds them back
+until the leader has begun the next attempt.
 """

@@ -1,4 +1,8 @@
-"""What times, measures and checks a worker's steps. Each is a `StepHook`, and `Run` calls them in turn."""
+"""What times, measures and checks a worker's steps. Each is a `StepHook`, and `Run` calls them in turn.
+
+`AttachedRank` makes the list for each attempt, with the snapshot last. A module's inputs are seen through its call,
+since a forward hook would be copied, pickled and scripted with the model.
+"""
 
 from typing import NamedTuple
 

@@ -6,6 +6,14 @@ and restores into the objects that it already has (`recovery`, `live_state`).
 
 A replacement has no peers during its set-up, since they have done theirs. It is given the answers that its rank
 got the first time (`set_up`), and rehearses two steps on made-up answers (`collectives`) before it joins.
+
+Stand-ins are needed because torch cannot replace a group's backend, and its `enable_reconfigure` needs 2.14 and leaves
+out `new_group`.
+
+To the leader this is an ordinary attempt, so the policy, the ledger and the choice of a snapshot are the same in all
+modes. It sends `StopWorkers` with a time in which to park, hears of the `Survivors`, and keeps them if the size is the
+same, a step is saved and nobody refuses. On `StartWorkers` the agents hand parked workers a new spec, and fork one for
+each other rank.
 """
 
 from typing import TYPE_CHECKING

@@ -6,6 +6,10 @@ together, on process groups of their own. In place each does it alone, as a repl
 files       ends it before it changes a file of the live job's
 loggers     keeps it from the live job's curves
 tensors     frees its state while it sleeps
+
+It needs its rank from the start, since a rank ends up in seeds, samplers, meshes and compiled graphs. It is stopped
+while it sleeps, since the threads of gloo and NCCL poll. It sets up at the usual priority, since a process without
+privileges cannot raise its priority again.
 """
 
 import functools
