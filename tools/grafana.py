@@ -15,7 +15,7 @@ from tools.panels import SOURCE, bars, figure, lines, rows, states, total
 RUN = 'run="$run"'
 GPU = 'run="$run", node=~"$node"'
 RUNS = 'run=~"$run"'
-FAILURES = 'kind!~"straggler|preemption|drain"'
+FAILURES = 'kind!~"straggler|preemption|drain|rollback|loss_spike|update"'
 RATIO = "percentunit"
 
 Sections = Mapping[str, Sequence[Any]]

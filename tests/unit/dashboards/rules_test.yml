@@ -162,6 +162,7 @@ tests:
       - {series: 'goodput_incidents_total{run="bad", kind="crash"}', values: 0x40 1 2x40}
       - {series: 'goodput_incidents_total{run="bad", kind="hang"}', values: 0x44 1x40}
       - {series: 'goodput_incidents_total{run="drained", kind="drain"}', values: 0+1x80}
+      - {series: 'goodput_incidents_total{run="updated", kind="update"}', values: 0+1x80}
     alert_rule_test:
       - {eval_time: 44m, alertname: GoodputRestartLoop}
       - eval_time: 50m

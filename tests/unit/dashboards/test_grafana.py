@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import re
 import socket
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import jsonschema
 import pytest
@@ -12,6 +14,7 @@ import yaml
 
 from goodput.cli.main import main
 from goodput.dashboards.grafana import STACK, dashboards
+from goodput.ledger.events import IncidentKind
 from tests.support.servers import serving
 from tools.grafana import build
 
@@ -162,3 +165,10 @@ def test_a_push_that_fails_says_why_in_one_line(token, address, code, said, monk
         assert main(["dashboards", "push", address.format(url=url, deaf=f"127.0.0.1:{deaf.getsockname()[1]}")]) == code
     (line,) = capsys.readouterr().err.splitlines()
     assert said in line and "SECRET" not in line
+
+
+def test_every_count_of_failures_leaves_out_the_same_planned_kinds():
+    failures = {"crash", "hang", "desync", "node_lost", "gpu_fault", "corruption"}
+    text = "".join(path.read_text() for path in STACK.rglob("*") if path.is_file())
+    (left_out,) = set(re.findall(r'kind!~\\?"([a-z_|]+)', text))
+    assert set(left_out.split("|")) == set(get_args(IncidentKind)) - failures

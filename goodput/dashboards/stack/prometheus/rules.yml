@@ -12,7 +12,7 @@ groups:
       - record: run:goodput_steps_done:rate5m
         expr: sum by (run, run_id) (rate(goodput_steps_done_total[5m]))
       - record: run:goodput_failures:increase30m
-        expr: sum by (run, run_id) (increase(goodput_incidents_total{kind!~"straggler|preemption|drain|rollback|loss_spike"}[30m]))
+        expr: sum by (run, run_id) (increase(goodput_incidents_total{kind!~"straggler|preemption|drain|rollback|loss_spike|update"}[30m]))
       - record: run:goodput_snapshot_age:seconds
         expr: max by (run, run_id) (time() - goodput_snapshot_timestamp_seconds)
       - record: run:goodput_recovery_seconds:mean1d
