@@ -183,7 +183,10 @@ class Settings:
         int_in_range(0, 65535), "PORT", "port of the Prometheus endpoint /metrics (default: a free one)"
     )
     metrics_host: str | None = _setting(
-        _name, "HOST", "address that the metrics endpoint listens on (default: loopback for a one-node job, else all)"
+        _name,
+        "HOST",
+        "address that the metrics endpoint listens on "
+        "(default: loopback for a job on one machine, or of one node without --metrics-port; else all)",
     )
     metrics_targets: Path | None = _setting(
         local_path, "DIR", "where to write targets for Prometheus's file_sd (default: RUN_DIR/prometheus)"

@@ -21,6 +21,10 @@ inputs.json         there too: digests of the script and its files of settings
 snapshots/          only what did not fit in memory
 roles/<NAME>/<N>/   a run directory of its own for each replica of the roles after the first
 weights/            where the trainer's published weights are
+loggers/            which run of each experiment tracker is this one's
+profiles/           traces of a few steps
+prometheus/         the job's endpoints, for Prometheus to discover
+report.md, .html    the post-mortem
 """
 
 import contextlib
