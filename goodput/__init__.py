@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from goodput.errors import GoodputError, StateError
 
 if TYPE_CHECKING:
-    from goodput.run import Run, attach, per_rank, replicated, sharded
+    from goodput.attachment import attach, per_rank, replicated, sharded
+    from goodput.run import Run
 
 __all__ = ["GoodputError", "Run", "StateError", "attach", "per_rank", "rehearsing", "replicated", "sharded"]
 
@@ -24,5 +25,5 @@ def rehearsing() -> bool:
 def __getattr__(name: str) -> Any:
     # These need torch, which the commands must not wait for, and which a script may yet want to configure.
     if name in __all__:
-        return getattr(importlib.import_module("goodput.run"), name)
+        return getattr(importlib.import_module("goodput.attachment"), name)
     raise AttributeError(f"module 'goodput' has no attribute {name!r}")

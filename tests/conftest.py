@@ -112,7 +112,7 @@ def bucket(s3):
 @pytest.fixture
 def alone(tmp_path, monkeypatch):
     """Lets `goodput.attach` run in this process, as under plain `python`. The value is the checkpoint directory."""
-    from goodput import run
+    from goodput import attachment
     from goodput.harness.worker import exit_status, guest
 
     for name in list(os.environ):
@@ -125,8 +125,8 @@ def alone(tmp_path, monkeypatch):
     monkeypatch.setattr(exit_status, "_last_code", None)
     monkeypatch.setattr(guest, "start_agent", zygote.start_agent)
     yield tmp_path / "run" / "checkpoints"
-    run._closing.close()
-    atexit.unregister(run._closing.close)
+    attachment._closing.close()
+    atexit.unregister(attachment._closing.close)
 
 
 @pytest.fixture

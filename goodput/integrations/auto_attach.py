@@ -28,7 +28,7 @@ def watch(agent: AgentClient) -> None:
 
         @functools.wraps(original)
         def attach_first(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            from goodput.run import can_attach_another
+            from goodput.attachment import can_attach_another
 
             if not attach(trainer, not agent.attached or can_attach_another()):
                 agent.send(Warned("--auto-attach cannot attach a Trainer while other attached state is being trained"))

@@ -20,6 +20,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
 import goodput
+from goodput.attachment import attach_trainer
 from goodput.errors import StateError
 from goodput.integrations.resizing import with_own_key
 from goodput.integrations.trainer_state import (
@@ -35,7 +36,6 @@ from goodput.integrations.trainer_state import (
     without_skipping,
 )
 from goodput.integrations.trl import AsyncRollouts, Rollouts, clear_server
-from goodput.run import attach_trainer
 from goodput.utils.console import say
 from goodput.utils.versions import require_names
 

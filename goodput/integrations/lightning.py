@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from goodput import torch_private
+from goodput.attachment import attach_trainer
 from goodput.checkpoint.state.generators import (
     generators_as_json,
     inside_loaders,
@@ -24,7 +25,6 @@ from goodput.checkpoint.state.generators import (
 )
 from goodput.checkpoint.state.loaders.tracking import TrackedLoader
 from goodput.integrations.resizing import with_own_key
-from goodput.run import attach_trainer
 from goodput.utils.console import warn
 from goodput.utils.versions import require_names
 

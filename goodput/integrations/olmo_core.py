@@ -8,8 +8,9 @@ from olmo_core import train
 from olmo_core.distributed.utils import get_world_size
 from olmo_core.train.callbacks import Callback
 
+from goodput.attachment import OwnState, attach_framework
 from goodput.integrations.adapters import Stateful, around, as_phase, is_unfinished, refuse_if
-from goodput.run import FrameworkRun, OwnState, attach_framework
+from goodput.run import FrameworkRun
 from goodput.utils.versions import require_names
 
 TESTED = "3.0"

@@ -5,10 +5,11 @@ from typing import Any
 
 from torchtitan import trainer as titan
 
+from goodput.attachment import OwnState, attach_framework
 from goodput.checkpoint.state.modules import Stages
 from goodput.errors import StateError
 from goodput.integrations.adapters import Stateful, around, as_phase, is_unfinished
-from goodput.run import FrameworkRun, OwnState, attach_framework
+from goodput.run import FrameworkRun
 from goodput.utils.versions import require_names
 
 TESTED = "0.5"

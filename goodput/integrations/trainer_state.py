@@ -18,12 +18,12 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 import goodput
+from goodput.attachment import has_state_to_restore
 from goodput.checkpoint.state.loaders.accelerate import PreparedLoader, is_prepared_loader
 from goodput.checkpoint.state.loaders.tracking import TrackedLoader
 from goodput.checkpoint.state.sharding import is_dtensor
 from goodput.errors import StateError
 from goodput.integrations import trl
-from goodput.run import has_state_to_restore
 from goodput.utils.log import ignoring
 
 _PROGRESS = (

@@ -24,7 +24,7 @@ def bench(tmp_path):
 def assert_resumes(alone, tmp_path, monkeypatch):
     """`assert_resumes(script, *faults)` calls `script(folder)` unbroken, and again with an exception in each of these
     optimizer steps, counted in each launch. It returns the same in both cases."""
-    from goodput import run
+    from goodput import attachment
     from tests.support.states import assert_same
 
     monkeypatch.setenv("GOODPUT_SNAPSHOT_EVERY", "1")
@@ -38,7 +38,7 @@ def assert_resumes(alone, tmp_path, monkeypatch):
         steps = []
         monkeypatch.setenv("GOODPUT_RUN_DIR", str(tmp_path / name / "run"))
         with contextlib.ExitStack() as stack:
-            stack.callback(run._closing.close)
+            stack.callback(attachment._closing.close)
             stack.callback(register_optimizer_step_post_hook(count).remove)
             return script(tmp_path / name), len(steps)
 

@@ -25,7 +25,7 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "torch.distributed.tensor.parallel",
-        "goodput.run",
+        "goodput.attachment",
     ]
 )
 

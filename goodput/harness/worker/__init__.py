@@ -1,4 +1,4 @@
-"""What runs inside a worker. `goodput/run.py` is its face to the script.
+"""What runs inside a worker. `goodput/attachment.py` and `goodput/run.py` are its face to the script.
 
 startup/       runs the script, and watches its imports, its optimizers and its loggers
 agent_client   the connection to the agent

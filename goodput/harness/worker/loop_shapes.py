@@ -25,7 +25,7 @@ from goodput.errors import StateError
 from goodput.harness.worker.hooks import Step, StepHook
 from goodput.utils.log import ignoring
 
-_OURS = tuple(str(Path(__file__).parents[2] / name) for name in ("harness", "run.py"))
+_OURS = tuple(str(Path(__file__).parents[2] / name) for name in ("harness", "attachment.py", "run.py"))
 _CATCH_ALL = ("BaseException", "Exception", "RuntimeError")
 _ADVICE = "Take the batches from run.batches(loader), in a loop over run.steps"
 

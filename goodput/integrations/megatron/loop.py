@@ -8,9 +8,10 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.training import async_utils, training
 
+from goodput.attachment import OwnState, attach_framework
 from goodput.integrations.adapters import around, as_phase, refuse_if
 from goodput.integrations.megatron.state import FLOPS, describe, newest_step, on_resize, parts_of, require_known
-from goodput.run import FrameworkRun, OwnState, attach_framework
+from goodput.run import FrameworkRun
 from goodput.utils.versions import require_names
 
 TESTED = "0.21"

@@ -11,11 +11,11 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
+from goodput.attachment import sharded
 from goodput.checkpoint.state.modules import Stages, Weights
 from goodput.checkpoint.state.objects import Shards
 from goodput.errors import StateError
 from goodput.integrations.adapters import Stateful, refuse_if
-from goodput.run import sharded
 
 FLOPS = "num_floating_point_operations_so_far"
 _COUNTERS = ("iteration", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples", FLOPS)

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import ray
 
+from goodput.attachment import OwnState, attach_framework, replicated
 from goodput.errors import StateError
 from goodput.harness.protocol.actors import UNFINISHED_SYNC
 from goodput.harness.protocol.worker import CallRepeated, NotRecoverable
 from goodput.harness.worker.agent_client import AgentClient
 from goodput.integrations.adapters import Stateful
 from goodput.integrations.ray import calls, private
-from goodput.run import FrameworkRun, OwnState, attach_framework, replicated
+from goodput.run import FrameworkRun
 from goodput.utils.log import ignoring
 
 Submit = Callable[[], list[Any]]

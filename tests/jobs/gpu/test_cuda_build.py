@@ -41,7 +41,7 @@ def calls(lab, require):
 
 def test_the_check_sees_when_the_cuda_runtime_starts_the_driver(lab, calls):
     code = (
-        "import torch, goodput.run\n"
+        "import torch, goodput.attachment\n"
         "from goodput.harness.process.fork_server.fork_safety import has_touched_cuda\n"
         "before = has_touched_cuda()\n"
         "torch.cuda.is_available()\n"

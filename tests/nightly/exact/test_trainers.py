@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import goodput
+from goodput.attachment import _closing
 from goodput.errors import StateError
 from goodput.harness.worker import exit_status
-from goodput.run import _closing
 from tests.support.tiny_llama import write_tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")

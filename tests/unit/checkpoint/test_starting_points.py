@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import goodput
+from goodput.attachment import _closing
 from goodput.cli.main import main
 from goodput.config import command_line
 from goodput.errors import GoodputError, UsageError
-from goodput.run import _closing
 from goodput.store.run_dir import RunDir
 
 

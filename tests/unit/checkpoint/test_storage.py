@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import goodput
+from goodput.attachment import _closing
 from goodput.checkpoint.format.contents import verify_checkpoint
 from goodput.checkpoint.format.manifest import WITHDRAWN
 from goodput.checkpoint.storage.checkpoints import CheckpointHeader, expired, is_milestone, write_part
@@ -26,7 +27,6 @@ from goodput.harness.worker.guest import start_agent
 from goodput.harness.worker.hooks.loss import PERSISTENT
 from goodput.ledger.events import RolledBack
 from goodput.ledger.run_state import Lineage
-from goodput.run import _closing
 from goodput.store.location import RemotePath
 from goodput.store.run_dir import RunDir
 from tests.support.ranks import on_ranks

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
+from goodput.attachment import _closing
 from goodput.errors import StateError
-from goodput.run import _closing
 from tests.support.scripts_from_parts import LOOPS, REFUSED, choose, write
 from tests.support.states import assert_same
 
