@@ -57,8 +57,6 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         for name in list(self.agents):
             self.power_off(name)
-        for link in self.memory.glob("*/goodput-*/ray"):
-            remove_ray_folder(link)
         shutil.rmtree(self.memory, ignore_errors=True)
 
     def launch(self, spares: int, leader: str = "n1", own: Callable[[int], Mapping[str, str]] = lambda _: {}) -> None:
@@ -124,6 +122,8 @@ class LocalCluster:
         processes = signal_tree(agent.pid, signal.SIGKILL) if agent.poll() is None else []
         agent.wait()
         self._until_dead(processes)
+        for link in self.memory.glob(f"{name}/goodput-*/ray"):
+            remove_ray_folder(link)
         shutil.rmtree(self.memory / name, ignore_errors=True)
 
     def signal(self, name: str, number: int) -> None:

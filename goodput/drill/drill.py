@@ -129,10 +129,12 @@ class Drill:
                 return outcome
             self._preempt(trial, self.baseline.steps[0])
             self._launch(trial, 0, fault)
-        if not trial.until(lambda: checksum_log.has(at)) or not (workers := cluster.workers()):
+        if not trial.until(lambda: checksum_log.has(at)):
             return outcome
         if fault.endswith("_loss") and self._plan.warm:
             cluster.until(lambda: read_cluster_status(cluster.run_dir).warm, _TIME_TO_WARM_UP)
+        if not (workers := cluster.workers()):
+            return outcome
         has_standby = self._has_standby(trial, fault, workers[-1])
         known = len(cluster.run_dir.read_accounting().incidents)
         began = time.monotonic()

@@ -90,6 +90,12 @@ def in_collectives(statuses: Sequence[ActorStatus]) -> set[tuple[str, int]]:
     return waiting
 
 
+def waits_for_its_agent(statuses: Sequence[ActorStatus]) -> bool:
+    """Whether goodput itself holds all the ranks of a group, as for a checkpoint. That has deadlines of its own."""
+    held = {each.actor.group for each in statuses if each.status.waits_for_agent}
+    return bool(held - {each.actor.group for each in statuses if not each.status.waits_for_agent})
+
+
 def find_holdup(statuses: Sequence[ActorStatus], quiet_for: float, step_age: float) -> Holdup:
     """A call is stuck if it has been open for most of the silence. One from before this step may be meant to last."""
     stuck = {each.key: [call for call in each.calls if call.age >= quiet_for / 2] for each in statuses}

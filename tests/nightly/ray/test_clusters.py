@@ -124,4 +124,5 @@ def test_a_drill(cluster, lab):
         **dict.fromkeys(("crash", "hang", "stop", "node_loss", "leader_loss", "preemption"), True),
         **dict.fromkeys(("slow_rank", "damaged_checkpoint")),
     }, found
+    assert all(each["seconds"] > 0 for each in found["faults"] if each["passed"])
     assert not list(cluster.scratch.iterdir())

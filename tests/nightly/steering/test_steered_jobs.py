@@ -9,7 +9,6 @@ import pytest
 
 from goodput.drill.faults import signal_tree
 from goodput.store.run_dir import RunDir
-from goodput.store.status import read_cluster_status
 from tests.support.jobs import GOODPUT, free_port, wait_until
 from tests.support.machines import PATIENT, until_states
 from tests.support.steering import assert_as_if_unbroken, trains_on, update, write_job, write_recipe
@@ -204,7 +203,8 @@ def test_with_standbys_the_new_code_sets_up_while_the_old_trains_on(lab):
     imported = float((lab.folder / "imported").read_text().split()[0])
     assert sum(each["time"] > imported for each in lab.events("step", rank=0, name="first")) >= 5
 
-    job.until(lambda: read_cluster_status(RunDir(lab.run_dir)).standbys, "new standbys")
+    switched = lab.ledger("attempt_started")[-1]["time"]
+    job.until(lambda: lab.ledger("node_changed")[-1]["time"] > switched, "new standbys")
     os.kill(kept["pid"], signal.SIGKILL)
     job.until(lambda: lab.events("step", attempt=kept["attempt"] + 1), "the restart")
     trains_on(lab, job, "second")

@@ -8,7 +8,7 @@ import pytest
 from goodput.config.command_line import parse
 from goodput.errors import UsageError
 from goodput.harness.protocol.actors import ANY_CALL, CallTable
-from goodput.monitors.hangs.actors import DRIVER, Actor, ActorStatus, OpenCall, find_holdup
+from goodput.monitors.hangs.actors import DRIVER, Actor, ActorStatus, OpenCall, find_holdup, waits_for_its_agent
 from goodput.monitors.hangs.rank_status import Frame, RankStatus
 
 COLLECTIVE = [Frame("torch/distributed/distributed_c10d.py", 1, "all_reduce")]
@@ -71,3 +71,12 @@ def test_a_missing_or_unknown_ray_is_named(monkeypatch, version, message):
     )
     with pytest.raises(UsageError, match=message):
         parse(["--ray", __file__])
+
+
+def test_a_group_that_goodput_holds_is_not_hung_unless_one_of_its_ranks_is_elsewhere():
+    learners = [actor("Learner", OpenCall("update", 21), rank=rank) for rank in (0, 1)]
+    everyone = [actor(DRIVER), *learners]
+    for learner in learners:
+        assert not waits_for_its_agent(everyone)
+        learner.status.waits_for_agent = True
+    assert waits_for_its_agent(everyone)

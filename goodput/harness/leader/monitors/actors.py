@@ -9,7 +9,7 @@ from goodput.harness.leader.incidents import IncidentReporter
 from goodput.harness.leader.root_cause import at_step
 from goodput.harness.protocol.commands import InspectActors
 from goodput.harness.protocol.steps import StepRecord
-from goodput.monitors.hangs.actors import ActorStatus, JobActivity, find_holdup
+from goodput.monitors.hangs.actors import ActorStatus, JobActivity, find_holdup, waits_for_its_agent
 from goodput.monitors.hangs.timeouts import HangTimeouts, IdleDeadlines
 from goodput.policy import Fault
 from goodput.utils.aio import now
@@ -89,6 +89,8 @@ class ActorMonitor:
         if not (statuses := await self._inspect(stacks=is_overdue and not self._death)):
             return None
         self._moved(max(each.status.moved_at + each.status.node_clock for each in statuses))
+        if waits_for_its_agent(statuses) and not self._death:
+            self._moved(now())
         quiet_for = now() - self._moved_at
         self._activity.add(quiet_for, statuses)
         if quiet_for < deadlines.report:
