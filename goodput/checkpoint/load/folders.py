@@ -22,6 +22,8 @@ from goodput.utils.mounts import is_on_network
 from goodput.utils.threads import run_in_daemon_thread
 
 _QUICK_TO_UNMAP = 64 << 20
+_FAULT_AROUND = 64 << 10  # what Linux maps at one fault
+_TOUCH_SPAN = 1 << 30  # so few bytes of it are read that torch wakes no thread pool
 
 
 class MappedFile:
@@ -38,6 +40,12 @@ class MappedFile:
             base = torch.frombuffer(self.mapping, dtype=TORCH_DTYPES[chunk.dtype], count=count)
             self._bases[chunk.dtype] = base
         return base.as_strided(chunk.sizes, _strides(chunk.sizes), chunk.start // itemsize)
+
+    def page_in(self, start: int, end: int) -> None:
+        """Through torch, which lets other threads run meanwhile."""
+        data = torch.frombuffer(self.mapping, dtype=torch.uint8)[start:end]
+        for span in data.split(_TOUCH_SPAN):
+            span[::_FAULT_AROUND].max()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,15 +80,20 @@ class LocalFolder:
         return read_limited(self._path / name)
 
     def view(self, name: str, chunk: Chunk) -> Tensor:
-        if name not in self._mapped:
+        if mapped := self.mapped(name):
+            return mapped.view(chunk)
+        with (self._path / name).open("rb") as file:
+            file.seek(chunk.start)
+            if file.readinto(data := bytearray(chunk.nbytes)) != len(data):
+                raise CorruptCheckpointError(f"{name} is cut short")
+            return _tensor_of(data, chunk)
+
+    def mapped(self, name: str) -> MappedFile | None:
+        """None on a network file system, where a failed read of a mapping would be a SIGBUS."""
+        if name not in self._mapped and not self._is_on_network:
             with (self._path / name).open("rb") as file:
-                if self._is_on_network:  # where a failed read of a mapping would be a SIGBUS
-                    file.seek(chunk.start)
-                    if file.readinto(data := bytearray(chunk.nbytes)) != len(data):
-                        raise CorruptCheckpointError(f"{name} is cut short")
-                    return _tensor_of(data, chunk)
                 self._mapped[name] = MappedFile(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        return self._mapped[name].view(chunk)
+        return self._mapped.get(name)
 
     def __del__(self) -> None:
         # Unmapping takes a quarter as long as copying, and nothing needs to wait for it.

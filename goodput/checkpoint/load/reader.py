@@ -1,5 +1,6 @@
 """Read a snapshot or a checkpoint, here or by ranges, and no more of its metadata than the reading rank needs."""
 
+import concurrent.futures
 import functools
 import random
 import warnings
@@ -24,7 +25,7 @@ from goodput.checkpoint.snapshot.records import RankValues
 from goodput.errors import CorruptCheckpointError
 from goodput.store.location import RANGE, Location, RemotePath
 from goodput.utils.gc import gc_disabled
-from goodput.utils.threads import map_in_threads
+from goodput.utils.threads import map_in_threads, run_in_daemon_thread
 
 Located = list[tuple[str, Chunk]]
 """Chunks of one tensor, each with the name of its file."""
@@ -154,6 +155,17 @@ class SafetensorsReader(CheckpointReader):
     def view(self, name: str, chunk: Chunk) -> Tensor:
         return self.folder(self._ranks[name]).view(name, chunk)
 
+    def fill(self, wanted: Wanted) -> None:
+        """To page a mapped file in takes as long as to copy it, so another thread runs ahead of the copy."""
+        paging = []
+        for name, start, end in dense_spans(wanted):
+            if isinstance(folder := self.folder(self._ranks[name]), LocalFolder) and (mapped := folder.mapped(name)):
+                paging.append(run_in_daemon_thread(functools.partial(mapped.page_in, start, end)))
+        try:
+            super().fill(wanted)
+        finally:
+            concurrent.futures.wait(paging)
+
     def _file(self, rank: int, name: str) -> dict[str, Chunk]:
         if name not in self._chunks:
             self._ranks[name], self._chunks[name] = rank, self.folder(rank).describe(name).chunks
@@ -196,6 +208,18 @@ class _Folder:
     def view(self, name: str, chunk: Chunk) -> Tensor:
         _fill(self._path, [(name, chunk, tensor := torch.empty(chunk.sizes, dtype=TORCH_DTYPES[chunk.dtype]))])
         return tensor
+
+
+def dense_spans(wanted: Wanted) -> Iterator[tuple[str, int, int]]:
+    """The file, the start and the end of each long stretch of which most bytes are wanted."""
+    by_file = defaultdict(list)
+    for name, chunk, target in wanted:
+        by_file[name].append((chunk.start, target.nbytes))
+    for name, parts in by_file.items():
+        start = min(parts)[0]
+        end = sum(max(parts))
+        if _BATCH < end - start < 2 * sum(size for _, size in parts):
+            yield name, start, end
 
 
 def ranges(chunks: Sequence[tuple[str, Chunk]]) -> Iterator[tuple[str, int, int]]:
