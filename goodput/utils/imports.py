@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,12 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def around_import(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Run this module's code inside `context()`, unless it has run already."""
+    if name not in sys.modules:
+        sys.meta_path.insert(0, _Watcher(name, lambda: None, context))
 
 
 def namespace_of(module: object) -> dict[str, Any]:
@@ -30,8 +37,11 @@ def replace_everywhere(function: Callable[..., Any], replacement: Callable[..., 
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, action: Callable[[], None], context: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
         self._name = name
+        self._context = context
         self._action = action
         self._is_searching = False
 
@@ -48,7 +58,8 @@ class _Watcher:
 
         def exec_module(module: ModuleType) -> None:
             vars(loader).pop("exec_module", None)
-            execute(module)
+            with self._context():
+                execute(module)
             sys.meta_path.remove(self)
             self._action()
 

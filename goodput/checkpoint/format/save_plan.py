@@ -17,6 +17,7 @@ from goodput.checkpoint.format.tensorfile import lay_out
 from goodput.checkpoint.state.attached import FlatStateDict
 from goodput.checkpoint.state.sharding import Ranks, World, place_of, share_rows
 from goodput.errors import StateError
+from goodput.utils.gc import gc_disabled
 
 # Every holder of replicated tensors reads from each rank that stores a share of them. So among many ranks the shares
 # are not made smaller than this, and of tensors that come to less, such as step counters, each holder keeps a copy.
@@ -47,6 +48,7 @@ class FilePlan(NamedTuple):
 class SavePlan:
     """The layout of one rank's two tensor files, for one shape of the state."""
 
+    @gc_disabled()
     def __init__(self, capture: FlatStateDict, world: World) -> None:
         held = torch_private.local_shards(capture.tensors.values())
         self._outline = _outline(capture, held)

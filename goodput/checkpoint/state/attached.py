@@ -84,6 +84,7 @@ class Restoration(NamedTuple):
 class AttachedState:
     """The dict given to `attach`, with a handler for each value. Captures and restores all of it."""
 
+    @gc_disabled()
     def __init__(self, attached: Mapping[str, Any], world: World, *, allow_pickle: bool = False) -> None:
         _check_names(attached)
         self.world = world
@@ -175,6 +176,7 @@ class AttachedState:
         ]
         return [f"{what} after goodput.attach, and is not saved; make it before, and attach it" for what in added]
 
+    @gc_disabled()
     def settle_shared_keys(self, capture: FlatStateDict, store_prefix: str) -> None:
         """Agree with the other ranks on who stores a key that several groups of ranks have."""
         self._store_prefix = store_prefix

@@ -13,6 +13,8 @@ import msgspec
 import xxhash
 from torch import Tensor, nn
 
+from goodput.utils.gc import gc_disabled
+
 # What Hugging Face, nanoGPT, torchtitan, LitGPT and torch.nn call the same things.
 _CONFIGS = ("config", "cfg", "model_args", "args", "params", "hparams")
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -54,6 +56,7 @@ class _Part(NamedTuple):
     """Of the tokens, that pass through it."""
 
 
+@gc_disabled()
 def flops_per_token(modules: Iterable[nn.Module], sequence_length: int | None = None) -> TokenFlops | None:
     """None if nothing is trained. A module that is frozen throughout, such as an average of weights, is left out."""
     seen: set[nn.Module] = set()

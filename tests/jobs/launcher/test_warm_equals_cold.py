@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import textwrap
+import zipfile
 
 import pytest
 
@@ -202,3 +203,64 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     output = job.wait()
     assert "attempt 1 gets the script's" in output and "takes the script's replacement for base.answer" in output
     assert lab.ledger("attempt_started")[1]["warm"]
+
+
+def test_a_worker_that_raises_finishes_its_open_files(lab):
+    script = PRELUDE + textwrap.dedent("""
+        import library, zipfile
+
+        class Holder:
+            def __init__(self):
+                self.itself = self
+                self.file = open(f"in-a-cycle-{attempt}", "w")
+
+        def train():
+            local = open(f"local-{attempt}", "w")
+            for file in (local, at_top, Holder.kept.file, library.FILE):
+                file.write("written")
+            archive.writestr("entry", "written")
+            raise ValueError(attempt)
+
+        at_top = open(f"global-{attempt}", "w")
+        archive = zipfile.ZipFile(f"archive-{attempt}", "w")
+        library.FILE = open(f"in-a-library-{attempt}", "w")
+        Holder.kept = Holder()
+        tell()
+        if attempt == 0:
+            next(each for each in sys.meta_path if type(each).__name__ == "ImportTracer").ready({})
+            while not __import__("glob").glob("run/imports/*.json"):
+                __import__("time").sleep(0.01)
+        if attempt < 2:
+            train()
+    """)
+    library = "import functools\n@functools.cache\ndef refers_to_its_module(): pass"
+    lab.run("--max-restarts=2", lab.script(script), ranks=1, env=install(lab, library=library)).wait()
+
+    assert fork_servers(lab)[:2] == [False, True]
+    for attempt in (0, 1):
+        for name in ("local", "global", "in-a-library", "in-a-cycle"):
+            assert (lab.folder / f"{name}-{attempt}").read_text() == "written", name
+        assert zipfile.Path(lab.folder / f"archive-{attempt}", "entry").read_text() == "written"
+
+
+def test_a_worker_that_raises_with_no_file_open_ends_after_its_threads_and_exit_handlers(lab):
+    script = """
+import atexit, ctypes, threading
+
+def late():
+    threading.main_thread().join()
+    print("the thread has ended")
+
+class Finalised:
+    def __del__(self):
+        print("the interpreter has shut down")
+
+kept = Finalised()
+threading.Thread(target=late).start()
+atexit.register(print, "the handler has run")
+ctypes.CDLL(None).printf(b"from C")
+raise ValueError
+"""
+    output = lab.run("--max-restarts=0", lab.script(script), ranks=1).wait(1)
+    assert output.index("the thread has ended") < output.index("the handler has run")
+    assert "from C" in output and "shut down" not in output

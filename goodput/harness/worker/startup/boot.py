@@ -22,7 +22,8 @@ from goodput.harness.worker.startup.loggers import Loggers
 from goodput.harness.worker.startup.optimizer_hooks import OptimizerSteps
 from goodput.harness.worker.startup.own_checkpoints import OwnCheckpoints
 from goodput.harness.worker.startup.tracing import CompiledFiles, ImportTracer, start_sampling
-from goodput.utils.imports import after_import
+from goodput.utils.gc import gc_disabled
+from goodput.utils.imports import after_import, around_import
 
 
 def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], bool] | None = None) -> None:
@@ -52,10 +53,12 @@ def run_worker(launch_environment: Mapping[str, str], matters: Callable[[str], b
     except BaseException as error:
         _note_failure(agent, error)
         raised.show(error, agent.spec.log if os.getpid() == agent.pid else None)
-        sys.exit(1)
+    else:
+        return
     finally:
         if agent.spec.is_standby and os.getpid() == agent.pid:  # its exit handlers might upload, or close a live run
             os._exit(1)
+    exit_status.exit_after_exception([agent.folder, Path(agent.spec.buffers.memory)])
 
 
 def _run_program(agent: AgentClient, program: Program) -> None:
@@ -143,6 +146,8 @@ def _observe(agent: AgentClient, launch: Mapping[str, str], matters: Callable[[s
         from goodput.integrations import auto_attach
 
         auto_attach.watch(agent)
+    for large in ("torch", "torch._dynamo"):  # collections find nothing there, and take a tenth of the time
+        around_import(large, gc_disabled)
     after_import("torch", lambda: _torch_imported(agent))
     return tracer
 
