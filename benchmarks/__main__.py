@@ -6,9 +6,9 @@ import sys
 from benchmarks import ONLINE
 
 ALL = (
-    *("peers", "failover", "recovery", "real_stack", "pretraining", "verl"),
+    *("interfaces", "peers", "failover", "recovery", "real_stack", "pretraining", "verl"),
     *("in_place", "standby", "update", "overhead", "checks", "links", "hangs", "checkpoints"),
-    *("scale", "metadata", "peer_copy", "bucket", "rl", "mfu", "kernels", "traces", "analysis", "reports", "commands"),
+    *("scale", "metadata", "peer_copy", "bucket", "rl", "mfu", "kernels", "traces", "analysis", "reports"),
 )
 
 for name in sys.argv[1:] or ALL:
