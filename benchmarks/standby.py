@@ -46,7 +46,7 @@ def until_covered(folder: Path, count: int, train: Callable[[], object]) -> None
         train()
         if sum(map(len, read_cluster_status(RunDir(folder / "run")).standbys.values())) < count:
             since = time.monotonic()
-        if since > began + 3 * TIMEOUT:
+        if since > began + TIMEOUT or "given up" in (folder / "output").read_text():
             raise TimeoutError(f"no standbys:\n{(folder / 'output').read_text()}")
 
 

@@ -178,6 +178,22 @@ def test_in_place_no_broken_or_rehearsed_step_is_saved(lab, where):
     assert ("in a step that does not count" in said) == ("if" not in where)
 
 
+def test_in_place_a_rehearsal_may_write_in_a_temporary_folder_of_its_own(lab):
+    body = """
+        import pathlib, tempfile
+        run = goodput.attach(state)
+        for step in run.steps(8):
+            with run.recoverable():
+                if is_due(step, 4):
+                    os.kill(os.getpid(), 9)
+                with tempfile.TemporaryDirectory() as folder:
+                    pathlib.Path(folder, "header.hpp").write_text("as Inductor does")
+                train()
+        """
+    said, _ = pair(lab, body, *IN_PLACE)
+    assert "resumed in place" in said
+
+
 def test_in_place_an_exception_that_the_script_handles_is_no_fault(lab):
     body = """
         run, rows = goodput.attach(state), range(5)

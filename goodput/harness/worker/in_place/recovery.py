@@ -58,6 +58,8 @@ class VoidSaves:
         self._is_void = is_void
         self._refuse = refuse
         self._scratch = re.compile(re.escape(tempfile.gettempdir()) + r"/(tmp\w{8}[^/]*$|pymp-|torch)")
+        self._temporary: tuple[str, ...] = ()
+        """The temporary folders that such steps have made, as a compiler does."""
         self.watch = functools.cache(lambda: sys.addaudithook(self._on_audit))
         """An audit hook slows the process a little for good, so it is added only once it is needed."""
         client.before_save(self._saving)
@@ -66,13 +68,16 @@ class VoidSaves:
         is_in_a_tree = event == "os.remove" and arguments[1] != -1  # its name is relative to another folder
         if event in _CHANGES and (event != "open" or arguments[2] & os.O_TRUNC) and not is_in_a_tree:
             self._saving(arguments[_CHANGES[event]])
+        elif event == "tempfile.mkdtemp" and self._is_void():
+            self._temporary += (f"{Path(os.fsdecode(arguments[0])).absolute()}/",)
 
     def _saving(self, file: object) -> None:
         if not (self._is_void() and isinstance(file, str | bytes | os.PathLike)):
             return
         path = str(Path(os.fsdecode(file)).absolute())
         is_the_scripts = os.getpid() == self._client.pid and threading.current_thread() is threading.main_thread()
-        if is_the_scripts and could_be_work(path, self._client.spec.run_dir) and not self._scratch.match(path):
+        is_scratch = self._scratch.match(path) or f"{path}/".startswith(self._temporary)
+        if is_the_scripts and could_be_work(path, self._client.spec.run_dir) and not is_scratch:
             self._refuse(f"the script would write {path} in a step that does not count; check run.rehearsing first")
 
 
