@@ -1,6 +1,8 @@
 """The recovery policy: one pure function from a fault and the job's history to what happens next."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from goodput.ledger.events import Action, IncidentKind, RestartHistory
 from goodput.monitors.signatures import Remedy

@@ -4,7 +4,6 @@ Stored ledgers must open in every later release. A field or a kind may be added,
 none may be renamed or change its meaning. `time` is Unix seconds on the clock of the agent that led.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -295,8 +294,7 @@ class Incident(_Event, tag="incident", frozen=True, kw_only=True):
         return self.action != "none" and not self.planned and self.kind != "node_lost" and self.cause != LEADER_KILLED
 
 
-@dataclass(frozen=True)
-class RestartHistory:
+class RestartHistory(msgspec.Struct, frozen=True):
     """What the restart policy remembers of earlier faults."""
 
     restarts: int = 0

@@ -1,11 +1,12 @@
 """The leader's main loop: gather nodes, restore, run an attempt, decide, and go round again."""
 
 import asyncio
-import dataclasses
 import functools
 import logging
 from collections.abc import Collection
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from goodput import policy
 from goodput.errors import GoodputError
@@ -86,7 +87,7 @@ class Leader:
             self._in_place.standbys,
         )
         self._updates = self.steering.updates
-        self._history = dataclasses.replace(remembered.history, restarts=state.restarts)
+        self._history = replace(remembered.history, restarts=state.restarts)
         self._rollbacks_in_history = self.rollbacks.count
         self._attempt: Attempt | None = None
         self._interrupted_at: float | None = None
