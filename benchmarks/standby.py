@@ -207,6 +207,16 @@ def with_no_faults(trials: int) -> Rows:
         yield [f"To the first step, {mode}", f"{ours:.1f} s", f"torchrun: {theirs:.1f} s", "no later"]
 
 
+def with_a_core_to_spare(trials: int) -> Rows:
+    def first_step(*how: str) -> float:
+        with running(*how, "--nproc-per-node=1", script=_SCRIPT) as job:
+            return job.next_step().at - job.began
+
+    pairs = [(first_step("torchrun", "none"), first_step("goodput", "goodput", "--standby")) for _ in range(trials)]
+    theirs, ours = map(median, zip(*pairs, strict=True))
+    yield ["To the first step of one rank, warm", f"{ours:.1f} s", f"torchrun: {theirs:.1f} s", "no later"]
+
+
 def asleep(_: int) -> Rows:
     for mode in _MODES:
         with running("goodput", "goodput", "--standby", f"--restart={mode}", script=_SCRIPT) as job:
@@ -232,6 +242,7 @@ PARTS: dict[str, Callable[[int], Rows]] = {
     "trainer": on_a_trainer,
     "often": under_kills,
     "no-faults": with_no_faults,
+    "first-step": with_a_core_to_spare,
     "asleep": asleep,
 }
 
