@@ -47,6 +47,7 @@ class PeerCheck:
     def __init__(self, job: Job, name: str, interface: Interface, line: socket.socket) -> None:
         """`line` is from `fork_child`."""
         self._job = replace(job, config=replace(job.config, rdzv_configs=_patient(job.config.rdzv_configs)))
+        self._join_timeout = job.option(_JOIN_TIMEOUT, "join_timeout")  # not `timeout`, which torch sets to 15 minutes
         self._name = name
         self._transport = C10dTransport(interface)
         self._prober = LinkProber(interface, os.environ, line)
@@ -105,10 +106,10 @@ class PeerCheck:
     async def _gather(self, agents: AgentConnections) -> list[AgentHandle]:
         """In the order in which a job would give them ranks. The wait is short: a node on a dead link never comes."""
         job = self._job
-        deadline = now() + job.option(_JOIN_TIMEOUT, "join_timeout", "timeout")
+        deadline = now() + self._join_timeout
         # Where this node was slow to start, as on a cold file system, others may be slower still.
         usual = max(_LAST_CALL, time.time() - psutil.Process().create_time())
-        last_call = job.option(job.option(usual, "join_timeout", "timeout"), "last_call_timeout")
+        last_call = job.option(usual, "last_call_timeout", "join_timeout")
 
         def is_over() -> bool:
             arrivals = [agent.joined_at for agent in agents.handles.values()]
@@ -137,7 +138,7 @@ class PeerCheck:
         return [Finding("node", "dead", [name], detail) for name in names]
 
     async def _connect(self, address: commands.Address) -> Endpoint:
-        timeout = self._job.option(_JOIN_TIMEOUT, "join_timeout", "timeout")
+        timeout = self._join_timeout
         deadline = now() + timeout
         while True:
             try:
