@@ -12,6 +12,7 @@ from goodput.monitors.hangs.rank_status import Activity, RankStatus, where
 DRIVER = "the driver"
 TASKS = "a worker for tasks"
 _LATELY = 5.0
+_SKEW = 0.5  # seconds, by which one node may be asked later than another
 _SHOWN = 6
 
 
@@ -42,6 +43,9 @@ class OpenCall(msgspec.Struct, frozen=True):
     """Seconds since the first began, or since another of the method ended."""
     sent: list[str] = []
     """The methods of other actors that the process has called since then."""
+
+    def may_have_made(self, other: "OpenCall") -> bool:
+        return other.name in self.sent and other.age <= self.age + _SKEW
 
 
 class ActorStatus(msgspec.Struct, frozen=True):
@@ -107,7 +111,7 @@ def find_holdup(statuses: Sequence[ActorStatus], quiet_for: float, step_age: flo
             other
             for other in callers
             if other is not caller
-            if any(its.name in own.sent and its.age <= own.age for own in stuck[caller.key] for its in stuck[other.key])
+            if any(own.may_have_made(its) for own in stuck[caller.key] for its in stuck[other.key])
         ]
 
     reasons = {}

@@ -32,6 +32,11 @@ def test_waits_are_followed_to_their_end_and_a_call_that_has_always_been_open_is
     ) == [("Engine", None)]
 
 
+def test_a_call_that_was_looked_at_a_moment_later_is_still_the_one_that_is_waited_for():
+    caller = actor("Sampler", OpenCall("sample", 21, ["use"]))
+    assert culprits(caller, actor("Tool", OpenCall("use", 21.1))) == [("Tool", None)]
+
+
 @pytest.mark.parametrize("calls", [[OpenCall("update", 21)], []], ids=["is stuck", "has left its call"])
 def test_the_rank_outside_the_collective(calls):
     waiting = [actor("Learner", OpenCall("update", 21), rank=rank, stack=COLLECTIVE) for rank in (0, 2)]

@@ -436,6 +436,7 @@ class RayWorkers(LocalWorkers):
                 groups[process.actor.group].append(process)
         request = commands.CollectDiagnostics(dumps=stacks, stacks=stacks, traffic=True)
         setup = self._setup
+        asked_at = now()  # the ages of the calls are compared, and one group's stacks may take seconds longer
 
         async def of_group(members: list[RayProcess]) -> list[ActorStatus]:
             handles = [each.handle for each in members]
@@ -444,7 +445,7 @@ class RayWorkers(LocalWorkers):
             by_rank = {status.rank: status for status in seen.statuses}
             return [
                 ActorStatus(
-                    each.actor, self._run.node, each.handle.pid, status, each.calls.open_calls(now()), seen.groups
+                    each.actor, self._run.node, each.handle.pid, status, each.calls.open_calls(asked_at), seen.groups
                 )
                 for each in members
                 if each.handle.pid and (status := by_rank.get(each.handle.rank))
