@@ -90,7 +90,7 @@ class ActorWatch:
             rank=place[0] if place else None,
             world_size=place[1] if place else 1,
             is_trainer=is_trainer,
-            is_restarted=self.actor.is_restarted if self.actor else is_trainer and private.was_restarted(actor_id),
+            is_restarted=self.actor.is_restarted if self.actor else is_trainer and private.restarts_of(actor_id) > 0,
         )
         if actor != self.actor:
             self.actor = actor

@@ -86,11 +86,15 @@ def wrap_actor_methods(wrap: Callable[[str, Any], Any]) -> None:
     FunctionActorManager._make_actor_method_executor = lambda self, name, method: make(self, name, wrap(name, method))  # type: ignore[method-assign,assignment]
 
 
-def was_restarted(actor_id: str) -> bool:
-    """As `was_current_actor_reconstructed`, which warns that what it calls is deprecated."""
+def restarts_of(actor_id: str) -> int:
+    """`was_current_actor_reconstructed` is only for the actor itself, and warns that what it calls is deprecated."""
     from ray._private.state import state
 
-    return bool(state.actor_table(actor_id)["NumRestarts"])
+    return int(state.actor_table(actor_id)["NumRestarts"])
+
+
+def actor_id(handle: Any) -> str:
+    return str(handle._actor_id.hex())
 
 
 def method_name(method: Any) -> str:

@@ -27,6 +27,7 @@ from goodput.utils.log import ignoring
 Submit = Callable[[], list[Any]]
 """Sends one call to the ranks, and returns the references to their answers."""
 _POLL = 0.005
+_LOOK_EVERY = 0.1
 _REPEAT_EVERY = 0.2
 
 
@@ -87,6 +88,8 @@ class TrainerGroup:
         """That of the ranks, once they have attached."""
         self._step = 0
         """Of their newest snapshot."""
+        self._restarts: int | None = None
+        """How often Ray had started them again when they last answered. None while new ones are awaited."""
 
     def call(self, handles: Sequence[Any], name: str, submit: Submit) -> list[Any]:
         """Every call of a group goes through here. One of the trainers' returns only when all of them have answered."""
@@ -106,6 +109,7 @@ class TrainerGroup:
         """Returns the step, and the driver's state unless the ranks keep what the framework has loaded."""
         answers = ray.get(self._on_each(_attach, self._profile, own_step, self._layout))
         self._attempt, self._step, state = answers[0]
+        self._restarts = self._count_restarts()
         return self._step, state
 
     def step_done(self, step: int, state: dict[str, Any], numbers: Mapping[str, float]) -> None:
@@ -134,13 +138,13 @@ class TrainerGroup:
             return submit()
         sent_at = time.monotonic()
         with ignoring(_BrokenCallError):
-            return _all_answered(submit())
+            return self._all_answered(submit())
         if is_sync:
             self._give_up(UNFINISHED_SYNC)
         while True:
             with ignoring(_BrokenCallError):
                 self._recover(sent_at)
-                return _all_answered(submit())
+                return self._all_answered(submit())
 
     def _give_up(self, reason: str) -> NoReturn:
         while True:  # it is not heard between attempts
@@ -149,44 +153,54 @@ class TrainerGroup:
 
     def _recover(self, sent_at: float) -> None:
         assert self._attempt is not None
-        while len(attempts := set(self._attempts())) != 1 or min(attempts) <= self._attempt:
+        self._restarts = None
+        began = time.monotonic()
+        while len(attempts := set(self._attempts(began))) != 1 or min(attempts) <= self._attempt:
             time.sleep(_POLL)
         self._attempt = min(attempts)
+        self._restarts = self._count_restarts()
         self._agent.send(CallRepeated(sent_at))
-        _all_answered(self._on_each(_accept_calls, self._attempt))
+        self._all_answered(self._on_each(_accept_calls, self._attempt))
         for submit in self._set_up:
-            _all_answered(submit())
-        _, step, _ = ray.get(_all_answered(self._on_each(_attach, self._profile, 0, self._layout)))[0]
+            self._all_answered(submit())
+        _, step, _ = ray.get(self._all_answered(self._on_each(_attach, self._profile, 0, self._layout)))[0]
         if step == self._step:
             for submit in self._updates:
-                _all_answered(submit())
+                self._all_answered(submit())
         elif step != self._step + 1:  # which is the snapshot that the broken call was taking
             self._give_up(f"the driver is past step {self._step}, and their newest snapshot is of step {step}")
 
-    def _attempts(self) -> list[int]:
+    def _attempts(self, began: float) -> list[int]:
+        """Ray holds a call that went to a dead process for over a second, and a later one is answered sooner."""
+        patience = 2 * _LOOK_EVERY + (time.monotonic() - began) / 4  # which a large group may need
         try:
-            return list(ray.get(_all_answered(self._on_each(_own_attempt))))
-        except _BrokenCallError:
+            return list(ray.get(self._on_each(_own_attempt), timeout=patience))
+        except ray.exceptions.RayError:
             return []
+
+    def _all_answered(self, answers: list[Any]) -> list[Any]:
+        """It raises at the first error, since the other ranks may then wait for ever."""
+        waiting = list(answers)
+        while waiting:
+            done, waiting = ray.wait(waiting, timeout=_LOOK_EVERY)
+            if not done and self._restarts is not None and self._count_restarts() > self._restarts:
+                raise _BrokenCallError  # which Ray would say only after one or two seconds
+            if waiting:
+                more, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0)
+                done += more
+            try:
+                ray.get(done)
+            except ray.exceptions.RayError as error:
+                raise _BrokenCallError from error
+        return answers
+
+    def _count_restarts(self) -> int:
+        """All the ranks restart together, so one stands for them."""
+        return private.restarts_of(private.actor_id(self._handles[0]))
 
 
 def _is_one_of(calls: str, name: str) -> bool:
     return re.search(f"({calls})$", name) is not None
-
-
-def _all_answered(answers: list[Any]) -> list[Any]:
-    """It raises at the first error, since the other ranks may then wait for ever."""
-    waiting = list(answers)
-    while waiting:
-        done, waiting = ray.wait(waiting)
-        if waiting:
-            more, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0)
-            done += more
-        try:
-            ray.get(done)
-        except ray.exceptions.RayError as error:
-            raise _BrokenCallError from error
-    return answers
 
 
 # The rest runs in the ranks.
