@@ -1,7 +1,7 @@
 """Snapshots, restores and checkpoints, beside the bare operations that limit them and beside PyTorch's own ways.
 
 Targets: a snapshot blocks at most 1.3 times a bare copy of the rank's share, and the first at most 3 times. A restore
-from memory takes at most 2 times the copy back, and a checkpoint 1.3 times a write and fsync. Ten times the bytes or
+from memory takes at most 1.5 times the copy back, and a checkpoint 1.3 times a write and fsync. Ten times the bytes or
 the tensors cost at most ten times the time.
 """
 
@@ -91,7 +91,7 @@ def main() -> None:
         results[shape] = on_ranks("ours" if args.no_peers or shape.adam else "all", shape, args.storage)
     size, saves = format_size(args.size), ["torch.save", "dcp.save"]
     _show(f"Blocked, {size}", results, "copy out", {"snapshot": 1.3, "first snapshot": 3}, [*saves, "dcp.async_save"])
-    _show(f"From memory, {size}", results, "copy in", {"restore": 2}, [])
+    _show(f"From memory, {size}", results, "copy in", {"restore": 1.5}, [])
     _show(f"Until durable, {size}", results, "write", {"durable": 1.3}, saves)
     largest = Shape(args.size, max(args.tensors), "plain")
     _show_scaling(largest, results[largest], args.storage)

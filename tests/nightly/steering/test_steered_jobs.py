@@ -204,7 +204,7 @@ def test_with_standbys_the_new_code_sets_up_while_the_old_trains_on(lab):
     assert sum(each["time"] > imported for each in lab.events("step", rank=0, name="first")) >= 5
 
     switched = lab.ledger("attempt_started")[-1]["time"]
-    job.until(lambda: lab.ledger("node_changed")[-1]["time"] > switched, "new standbys")
+    job.until(lambda: (node := lab.ledger("node_changed")[-1])["time"] > switched and node.get("standbys"), "standbys")
     os.kill(kept["pid"], signal.SIGKILL)
     job.until(lambda: lab.events("step", attempt=kept["attempt"] + 1), "the restart")
     trains_on(lab, job, "second")
