@@ -1,5 +1,6 @@
 """Standbys under other layouts and frameworks, on spares, beside loggers, and through many faults."""
 
+import contextlib
 import os
 import random
 import signal
@@ -208,9 +209,11 @@ def test_many_mixed_faults_with_faults_of_the_standbys_among_them(lab, mode):
         if fault == "standby":
             job.until(lambda: not standby.is_running(), "the standby's end")  # noqa: B023
             continue
+        other = job.worker(1 - rank)
         worker.send_signal(signal.SIGUSR2 if fault == "raise" else signal.SIGKILL)
         if fault == "both ranks":
-            job.worker(1 - rank).kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # a warm restart may have ended it already
+                other.kill()
         if fault == "waking":
             job.until(lambda: standby.status() != psutil.STATUS_STOPPED, "its call")  # noqa: B023
             standby.kill()
