@@ -22,7 +22,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from goodput import torch_private
 from goodput.checkpoint.format.codec import TORCH_DTYPES, Encoder
-from goodput.checkpoint.load.context import LoadContext, malformed_as_damage
+from goodput.checkpoint.load.context import LoadContext, fits, malformed_as_damage
 from goodput.checkpoint.load.resharding import StoredTensor, require_whole
 from goodput.checkpoint.state.fsdp1 import FlatWeights
 from goodput.checkpoint.state.handler import Scope, StateHandler
@@ -355,11 +355,9 @@ class ModuleHandler(StateHandler):
             if key.startswith(prefix) and (found := stored.find(key)):
                 grown |= self._add(key.removeprefix(prefix), found, self._changed_parameters(context).get(key))
         for key, live in state.items():
-            is_plain = type(live) in (Tensor, nn.Parameter) and not box_of(
-                live
-            )  # a box is stored with the whole's shape
-            found = stored.find(key) if is_plain else None
-            if found and (found.shape != live.shape or TORCH_DTYPES[found.dtype] is not live.dtype):
+            if type(live) in (Tensor, nn.Parameter) and (found := stored.find(key)) and not fits(found, live):
+                if box_of(live):  # its stored shape is that of the whole
+                    continue
                 live.data = _empty(found, live.device)
                 grown = True
         return grown
